@@ -1,0 +1,78 @@
+"""The keyword arguments that TRL gives a reward function."""
+
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from fastrl.types import Problem
+
+
+@dataclass(frozen=True)
+class TrainerState:
+    global_step: int
+    max_steps: int
+
+
+@dataclass
+class Log:
+    """What functions report through `log_metric` and `log_extra`."""
+
+    metrics: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    extras: dict[str, list[Any]] = field(default_factory=dict)
+
+    def metric(self, name: str, value: float) -> None:
+        self.metrics[name].append(float(value))
+
+    def extra(self, column: str, values: Iterable[Any]) -> None:
+        # Replaced, not extended: two functions that log one column must leave one value a completion.
+        self.extras[column] = list(values)
+
+
+@dataclass(frozen=True)
+class Batch:
+    problems: Sequence[Problem]
+    texts: Sequence[str]
+    token_ids: Sequence[list[int]]
+    state: TrainerState
+    log: Log = field(default_factory=Log)
+
+    def only(self, index: int) -> "Batch":
+        return Batch([self.problems[index]], [self.texts[index]], [self.token_ids[index]], self.state)
+
+    def describe(self, index: int) -> str:
+        text, source = self.texts[index], self.problems[index].source
+        shown = text if len(text) <= 200 else f"{text[:100]} ... {text[-100:]}"
+        return f"completion {index}{f' ({source})' if source else ''}: {shown!r}"
+
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys(name for problem in self.problems for name in problem.columns))
+
+    def arguments(self) -> dict[str, Any]:
+        """Fresh lists on each call, so that a function which edits them cannot touch the training data."""
+        prompts = [problem.prompt for problem in self.problems]
+        return {name: [problem.columns.get(name) for problem in self.problems] for name in self.columns()} | {
+            "prompts": [p if isinstance(p, str) else [dict(message) for message in p] for p in prompts],
+            "completions": [
+                text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
+                for prompt, text in zip(prompts, self.texts, strict=True)
+            ],
+            "completion_ids": [list(ids) for ids in self.token_ids],
+            "trainer_state": self.state,
+            "log_extra": self.log.extra,
+            "log_metric": self.log.metric,
+        }
+
+
+def select(function: Callable[..., Any], arguments: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """The arguments that `function` takes, and the names that it requires in vain."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # some native functions have no signature
+        return arguments, []
+    named = {p.name: p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+    lacking = [name for name, p in named.items() if p.default is p.empty and name not in arguments]
+    if any(p.kind is p.VAR_KEYWORD for p in parameters):
+        return arguments, lacking
+    return {name: value for name, value in arguments.items() if name in named}, lacking

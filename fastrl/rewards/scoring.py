@@ -1,0 +1,179 @@
+"""Run reward functions on a batch, check what they return, and add it up."""
+
+import functools
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any
+
+from fastrl.rewards.arguments import Batch, TrainerState, select
+from fastrl.rewards.calling import Caller
+from fastrl.types import Problem
+
+MAX_REWARD = 3.4e38  # beyond it a reward is inf in float32
+SEARCH_SECONDS = 2.0  # spent on finding the completion that a function fails on
+
+
+class RewardError(RuntimeError):
+    """A reward function failed. Scoring that as 0 would train the model on the failure."""
+
+
+@dataclass(frozen=True)
+class Scores:
+    """One value a completion, with None where no function applied."""
+
+    total: list[float | None]
+    by_function: dict[str, list[float | None]]  # unweighted
+    metrics: dict[str, float] = field(default_factory=dict)  # the mean of each name given to `log_metric`
+    extras: dict[str, list[Any]] = field(default_factory=dict)  # the columns given to `log_extra`
+
+
+class Scorer:
+    """The weighted sum of reward functions. `timeout` is in seconds, for one function on one batch."""
+
+    def __init__(
+        self,
+        functions: Sequence[Callable[..., Any]],
+        weights: Sequence[float] | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        if not functions:
+            raise ValueError("at least one reward function is needed")
+        self.weights = [1.0] * len(functions) if weights is None else [float(w) for w in weights]
+        if len(self.weights) != len(functions):
+            raise ValueError(f"{len(self.weights)} reward weights for {len(functions)} reward functions")
+        if not all(map(math.isfinite, self.weights)):
+            raise ValueError(f"reward weights must be finite, not {self.weights}")
+        if timeout is not None and not 0 < timeout < math.inf:
+            raise ValueError(f"the reward timeout must be a positive number of seconds, not {timeout}")
+        self.timeout = timeout
+        self.functions: dict[str, Callable[..., Any]] = {}
+        for function in functions:
+            if not callable(function):
+                raise ValueError(f"a reward function must be callable, not {function!r}")
+            self.functions[_unique_name(function, self.functions)] = function
+        self._caller = Caller()
+
+    def score(
+        self,
+        problems: Sequence[Problem],
+        texts: Sequence[str],
+        token_ids: Sequence[list[int]],
+        step: int = 0,
+        max_steps: int = 0,
+    ) -> Scores:
+        """Score completions; the three sequences have one entry for each. Raises RewardError."""
+        if not len(problems) == len(texts) == len(token_ids):
+            raise ValueError(f"{len(problems)} problems, {len(texts)} texts and {len(token_ids)} id lists")
+        if not problems:
+            return Scores([], {name: [] for name in self.functions})
+        batch = Batch(problems, texts, token_ids, TrainerState(step, max_steps))
+        calls = {}
+        try:
+            for name in self.functions:  # start all before waiting for any, so that async ones overlap
+                calls[name] = self._start(name, batch, self.timeout)
+            by_function = {name: self._finish(name, batch, *call) for name, call in calls.items()}
+        finally:
+            for future, _ in calls.values():
+                future.cancel()
+        total = [self._total(row) for row in zip(*by_function.values(), strict=True)]
+        metrics = {name: fmean(values) for name, values in batch.log.metrics.items()}
+        return Scores(total, by_function, metrics, batch.log.extras)
+
+    def _total(self, rewards: Sequence[float | None]) -> float | None:
+        terms = [w * reward for w, reward in zip(self.weights, rewards, strict=True) if reward is not None]
+        return sum(terms) if terms else None
+
+    def _start(self, name: str, batch: Batch, timeout: float | None) -> tuple[Future[Any], float | None]:
+        """The future of one function's result, and its deadline."""
+        function = self.functions[name]
+        arguments, lacking = select(function, batch.arguments())
+        if lacking:
+            raise RewardError(
+                f"reward function {name} needs {', '.join(map(repr, lacking))}, which the data lacks. "
+                f"Besides prompts, completions and completion_ids, it can have the columns {batch.columns()}"
+                + ("; name the answer's column with --answer-column" if "answer" in lacking else "")
+            )
+        deadline = None if timeout is None else time.monotonic() + timeout
+        future = self._caller.start(lambda: function(**arguments), threaded=timeout is not None)
+        if _is_done_by(future, deadline) and future.exception() is None:
+            future = self._caller.resume(future.result())
+        return future, deadline
+
+    def _finish(
+        self, name: str, batch: Batch, future: Future[Any], deadline: float | None
+    ) -> list[float | None]:
+        if not _is_done_by(future, deadline):
+            raise RewardError(
+                f"reward function {name} timed out after {self.timeout:g} s on {len(batch.texts)} "
+                "completions; --reward-timeout sets the limit"
+            )
+        if (error := future.exception()) is not None:
+            where = self._locate(name, batch, error)
+            raise RewardError(f"reward function {name} raised {_show(error)}{where}") from error
+        return _rewards(name, batch, future.result())
+
+    def _locate(self, name: str, batch: Batch, error: BaseException) -> str:
+        """Name the first completion that gives the same error on its own."""
+        give_up = time.monotonic() + SEARCH_SECONDS
+        for index in range(len(batch.texts)):
+            if time.monotonic() > give_up:
+                break
+            future, deadline = self._start(name, batch.only(index), self.timeout)
+            if not _is_done_by(future, deadline):
+                future.cancel()
+                break
+            if _show(future.exception()) == _show(error):
+                return f", on {batch.describe(index)}"
+        return ""
+
+
+def _is_done_by(future: Future[Any], deadline: float | None) -> bool:
+    try:
+        future.exception(None if deadline is None else max(0.0, deadline - time.monotonic()))
+    except TimeoutError:
+        return False
+    return True
+
+
+def _show(error: BaseException | None) -> str:
+    return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+def _unique_name(function: Callable[..., Any], taken: Mapping[str, Any]) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
+    name = getattr(function, "__name__", type(function).__name__)
+    candidates = [name] + [f"{name}_{number}" for number in range(2, len(taken) + 2)]
+    return next(candidate for candidate in candidates if candidate not in taken)
+
+
+def _rewards(name: str, batch: Batch, result: Any) -> list[float | None]:
+    count = len(batch.texts)
+    values = result.tolist() if hasattr(result, "tolist") else result
+    if not isinstance(values, list | tuple):
+        raise RewardError(f"reward function {name} returned {result!r:.80}, not a list of {count} rewards")
+    if len(values) != count:
+        raise RewardError(f"reward function {name} returned {len(values)} rewards for {count} completions")
+    rewards: list[float | None] = []
+    for index, value in enumerate(values):
+        reward = None if value is None else _as_float(value)
+        if reward is not None and not abs(reward) <= MAX_REWARD:
+            raise RewardError(
+                f"reward function {name} returned {value!r:.80} for {batch.describe(index)}. "
+                "A reward is a finite number, or None where the function does not apply"
+            )
+        rewards.append(reward)
+    return rewards
+
+
+def _as_float(value: Any) -> float:
+    """NaN for whatever is not one real number, digits in a string included."""
+    try:
+        value = value.item() if hasattr(value, "item") else value
+        return math.nan if isinstance(value, str | bytes) else float(value)
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        return math.nan
