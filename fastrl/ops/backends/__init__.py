@@ -42,15 +42,10 @@ def _resolve_once(op: str, backend: str | None, device: str, double: bool) -> st
 
 def obstacle(name: str, device: str) -> str | None:
     """Why backend `name` cannot run on tensors of this device type; None if it can."""
-    if name != "cpu":
-        return f"this release has no {name} kernels"
-    if device != "cpu":
-        return f"the cpu kernels do not take tensors on device {device}"
     try:
-        kernels(name)
+        return kernels(name).obstacle(device)
     except ImportError as error:
         return str(error)
-    return None
 
 
 @functools.cache

@@ -11,6 +11,9 @@ from torch import Tensor
 
 
 class Kernels(Protocol):
+    def obstacle(self, device: str) -> str | None:
+        """Why these kernels cannot run on tensors of this device type; None if they can."""
+
     def logprobs_forward(
         self,
         logits: Tensor,
@@ -129,3 +132,39 @@ class Kernels(Protocol):
         self, logits: Tensor, settings: Tensor, seeds: Tensor, counters: Tensor, tokens: Tensor, logp: Tensor
     ) -> None:
         """logits [B, V] have any strides and any of the three dtypes; seeds, counters and tokens are int64."""
+
+
+class PagedKernels(Protocol):
+    """The GPU engine's attention. `fastrl.reference.paged` defines the arguments and the results.
+
+    Activations and cache share one of the three dtypes, indices are int32, and the head size is even and at
+    most 256. Launch shapes depend on tensor shapes alone, so a captured graph can replay any contents.
+    """
+
+    def append_kv(
+        self,
+        qkv: Tensor,
+        rotation: Tensor,
+        positions: Tensor,
+        slots: Tensor,
+        q_norm: Tensor | None,
+        k_norm: Tensor | None,
+        keys: Tensor,
+        values: Tensor,
+        q: Tensor,
+        eps: float,
+    ) -> None: ...
+
+    def paged_attention(
+        self,
+        q: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        page_table: Tensor,
+        sequences: Tensor,
+        positions: Tensor,
+        shared_pages: Tensor,
+        groups: Tensor,
+        out: Tensor,
+        window: int,
+    ) -> None: ...
