@@ -40,7 +40,8 @@ struct type_caster<fastrl::View> {
 
   static fastrl::DType to_dtype(const object& dtype) {
     using fastrl::DType;
-    static std::vector<std::pair<PyObject*, DType>> seen;  // torch's dtypes are singletons; the GIL guards this
+    static std::vector<std::pair<PyObject*, DType>>
+        seen;  // torch's dtypes are singletons; the GIL guards this
     for (const auto& [key, known] : seen)
       if (key == dtype.ptr()) return known;
     const std::string name = str(dtype);
