@@ -1,19 +1,22 @@
+import importlib.util
 import os
 from typing import NamedTuple
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
 
 from fastrl.ops import backends
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when triton is imported
 
-settings.register_profile(
-    "quick", max_examples=25, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck)
-)
-settings.load_profile("quick")
+if importlib.util.find_spec("hypothesis"):  # a bare GPU machine has none
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "quick", max_examples=25, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck)
+    )
+    settings.load_profile("quick")
 
 CPU_LEVELS = ["baseline", "avx2", "avx512"]
 
