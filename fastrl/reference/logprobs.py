@@ -12,18 +12,21 @@ def logprobs(
     logits: Tensor, tokens: Tensor, scale: float = 1.0, softcap: float = 0.0, with_entropy: bool = False
 ) -> tuple[Tensor, Tensor | None]:
     scored = tokens != IGNORED
-    z = torch.where(scored[..., None], widen(logits), 0.0) * scale
+    x = torch.where(scored[..., None], widen(logits), 0.0)
     if softcap:
-        z = softcap * torch.tanh(z / softcap)
+        x = softcap / scale * torch.tanh(x * (scale / softcap))
+    top = x.detach().amax(-1, keepdim=True)
     # A NaN row that a later mask discards must get a gradient of 0, and 0 * NaN is not: so set it aside.
-    broken = ~z.detach().amax(-1).isfinite()
-    log_p = torch.where(broken[..., None], 0.0, z).log_softmax(-1)
-    index = tokens.clamp(0, z.shape[-1] - 1)
+    broken = ~top[..., 0].isfinite()
+    # Shift first: scaling a large logit would round away its distance from the others.
+    log_p = (torch.where(broken[..., None], 0.0, x - top) * scale).log_softmax(-1)
+    index = tokens.clamp(0, x.shape[-1] - 1)
     logp = log_p.gather(-1, index[..., None]).squeeze(-1)
     logp = torch.where(scored, torch.where(broken | (index != tokens), torch.nan, logp), 0.0)
     if not with_entropy:
         return logp, None
-    entropy = -(log_p.exp() * torch.where(log_p.isinf(), 0.0, log_p)).sum(-1)
+    p = log_p.exp()
+    entropy = -(p * torch.where(p == 0, 0.0, log_p)).sum(-1)
     return logp, torch.where(scored, torch.where(broken, torch.nan, entropy), 0.0)
 
 
