@@ -53,8 +53,13 @@ def _split(name: str, text: str, delimiter: str, start: int, *, quoted: bool) ->
     lines = io.StringIO(text)
     for _ in range(start):
         lines.readline()
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True)
+    reader = csv.reader(
+        lines,
+        delimiter=delimiter,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        skipinitialspace=True,
+        strict=True,
+    )
     records, line = [], start + 1
     usual_limit = csv.field_size_limit(max(len(text), csv.field_size_limit()))
     try:

@@ -1,7 +1,6 @@
 """A data file as problems, and the split into training and held-out problems."""
 
 import hashlib
-import math
 import os
 import re
 from collections.abc import Sequence
@@ -9,11 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from fastrl.envs import columns
+from fastrl.envs.cells import is_missing, missing_answers, with_decimal_points
 from fastrl.envs.chat import is_chat, split_chat
 from fastrl.envs.tables import read_table
 from fastrl.types import Problem, Prompt
-
-_NO_VALUE = {"", "NaN", "nan", "#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!"}
 
 
 def read_problems(
@@ -40,12 +38,12 @@ def read_problems(
         prompts.append(prompt)
         answers.append(cells.get(answer_from) if answer_from else _ground_truth(cells, reply))
 
-    missing = [source for source, answer in zip(sources, answers, strict=True) if _is_missing(answer)]
+    missing = [sources[index] for index in missing_answers(answers)]
     if missing and (answer_column or len(missing) < len(answers)):
         where = f" in column {answer_from!r}" if answer_from else ""
         raise ValueError(f"{missing[0]}: no answer{where} ({len(missing)} of {len(answers)} rows have none)")
-    if table.semicolons:
-        answers = _with_decimal_points(sources, answers)
+    if table.delimiter:
+        answers = with_decimal_points(sources, answers, table.delimiter)
 
     kept = [column for column in others if column != "answer"]
     return [
@@ -81,7 +79,7 @@ def _identity(prompt: Prompt) -> list[tuple[str, list[str]]]:
 
 
 def _prompt(source: str, cells: dict[str, Any], names: list[str]) -> tuple[Prompt, str | None]:
-    parts = {name: cells[name] for name in names if not _is_missing(cells.get(name))}
+    parts = {name: cells[name] for name in names if not is_missing(cells.get(name))}
     if not parts:
         raise ValueError(f"{source}: the prompt is empty (column {', '.join(map(repr, names))})")
     prompt: Prompt
@@ -104,23 +102,3 @@ def _ground_truth(cells: dict[str, Any], default: Any) -> Any:
     """verl's files nest the answer."""
     nested = cells.get("reward_model")
     return nested.get("ground_truth", default) if isinstance(nested, dict) else default
-
-
-def _is_missing(value: Any) -> bool:
-    if isinstance(value, str):
-        return value.strip() in _NO_VALUE
-    return value is None or value == [] or (isinstance(value, float) and not math.isfinite(value))
-
-
-def _with_decimal_points(sources: list[str], answers: list[Any]) -> list[Any]:
-    """Turn 2,5 into 2.5 in a column of numbers from a locale whose decimal mark is the comma."""
-    if not all(re.fullmatch(r"-?(?:\d+|\d{1,3}(?:\.\d{3})+)(?:,\d+)?", str(answer)) for answer in answers):
-        return answers
-    marked = [(s, a) for s, a in zip(sources, answers, strict=True) if "," in a]
-    if marked and all(re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", answer) for _, answer in marked):
-        source, answer = marked[0]
-        raise ValueError(
-            f"{source}: the answer {answer} could be {answer.replace(',', '.')} or "
-            f"{answer.replace(',', '')}; write it without the comma"
-        )
-    return [answer.replace(".", "").replace(",", ".") for answer in answers] if marked else answers

@@ -19,7 +19,7 @@ MAX_DEPTH = 32
 class Table:
     columns: list[str]
     rows: list[tuple[str, dict[str, Any]]]  # ("train.csv, line 7", cells); a row may lack some columns
-    semicolons: bool = False  # what spreadsheets write where the comma is the decimal mark
+    delimiter: str | None = None  # of a CSV or TSV file, whose cells are all text
 
 
 def read_table(path: Path, is_heading: Callable[[str], bool]) -> Table:
@@ -41,7 +41,7 @@ def read_table(path: Path, is_heading: Callable[[str], bool]) -> Table:
     text = text.replace("\r\n", "\n").replace("\r", "\n").lstrip("\ufeff").rstrip("\x1a")
     if suffix in (".csv", ".tsv"):
         delimiter, start = find_header(text, is_heading)
-        return _collect(path.name, delimited_rows(path.name, text, delimiter, start), delimiter == ";")
+        return _collect(path.name, delimited_rows(path.name, text, delimiter, start), delimiter)
     return _collect(path.name, json_rows(path.name, text))
 
 
@@ -90,7 +90,7 @@ def _parquet_rows(path: Path) -> Iterator[tuple[str, Any]]:
         raise ValueError(f"{path.name}: not a readable Parquet file: {error}") from error
 
 
-def _collect(name: str, records: Iterable[tuple[str, Any]], semicolons: bool = False) -> Table:
+def _collect(name: str, records: Iterable[tuple[str, Any]], delimiter: str | None = None) -> Table:
     columns: dict[str, None] = {}
     rows = []
     for source, record in records:
@@ -107,7 +107,7 @@ def _collect(name: str, records: Iterable[tuple[str, Any]], semicolons: bool = F
             rows.append((source, cells))
     if not rows:
         raise ValueError(f"{name} has no data rows")
-    return Table(list(columns), rows, semicolons)
+    return Table(list(columns), rows, delimiter)
 
 
 def check_depth(source: str, value: Any) -> None:
