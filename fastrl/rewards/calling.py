@@ -22,6 +22,7 @@ class Caller:
     def start(self, call: Callable[[], Any], *, threaded: bool) -> Future[Any]:
         """Unless `threaded`, a plain function runs here, where signals and torch's modes work as usual."""
         future: Future[Any] = Future()
+        future.set_running_or_notify_cancel()  # from here on, cancel() leaves it alone
 
         def run() -> None:
             try:
@@ -48,8 +49,8 @@ class Caller:
 
 
 def _serve(loop: asyncio.AbstractEventLoop) -> None:
-    loop.run_forever()
-    loop.close()
+    with asyncio.Runner(loop_factory=lambda: loop):  # on leaving, lets cancelled calls clean up
+        loop.run_forever()
 
 
 async def _await(awaitable: Awaitable[Any]) -> Any:

@@ -55,7 +55,7 @@ def last_number(text: str) -> Number | None:
 def _close(a: Fraction, b: Fraction) -> bool:
     if a.denominator == 1 or b.denominator == 1:
         return a == b
-    return abs(a - b) * 1_000_000 < min(1, 100 * abs(a))  # the relative bound keeps tiny numbers apart
+    return abs(a - b) * 1_000_000 < min(Fraction(1), 100 * abs(a))  # relative for tiny numbers
 
 
 def _respell(text: str) -> str:

@@ -16,20 +16,21 @@ MAX_MEMORY_BYTES = 2**31
 
 
 def forbid_evaluation() -> None:
-    """sympy reads a string by passing it to eval(), and math-verify lets model text get that far.
+    """sympy hands to eval() any string that it gets in place of an expression.
 
-    Every such string passes through one function. Numerals are all that a formula needs from it.
+    All of them pass through one function, which from here on takes only a numeral or a bare name (sympy's
+    own modules need those). So no slip in the LaTeX parser can turn model text into a call.
     """
     from sympy.parsing import sympy_parser
 
     to_python = sympy_parser.stringify_expr
 
-    def numerals_only(text: str, *args: Any, **kwargs: Any) -> str:
-        if not re.fullmatch(r"[-+]?[\d.]+(?:[eE][-+]?\d+)?", text.strip()):
+    def atoms_only(text: str, *args: Any, **kwargs: Any) -> str:
+        if not re.fullmatch(r"[-+]?[\d.]+(?:[eE][-+]?\d+)?|[A-Za-z]\w*", text.strip()):
             raise ValueError(f"refusing to evaluate {text!r}")
         return to_python(text, *args, **kwargs)
 
-    sympy_parser.stringify_expr = numerals_only
+    sympy_parser.stringify_expr = atoms_only
 
 
 def main() -> None:
