@@ -1,0 +1,41 @@
+"""Starts kernels, and says how many programs a device wants."""
+
+import functools
+import warnings
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+# Triton's own library is compiled or interpreted according to the variable as it stood at import.
+INTERPRETED = triton.knobs.runtime.interpret and not isinstance(tl.sum, triton.JITFunction)
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+    """Runs on the device of the first argument, on that device's current stream."""
+    if 0 in grid:
+        return
+    if INTERPRETED:
+        # numpy warns of every inf and NaN, even in lanes that are then discarded.
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+            kernel[grid](*args, **options)
+        return
+    with torch.cuda.device(args[0].get_device()):
+        kernel[grid](*args, **options)
+
+
+@functools.cache
+def multiprocessors(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).multi_processor_count
+    return 4  # few enough for the interpreter, and enough that small tests reach the split paths
+
+
+def cdiv(size: int, block: int) -> int:
+    """`triton.cdiv` without its call overhead, which is microseconds."""
+    return -(-size // block)
+
+
+def power_of_two(size: int, least: int = 1) -> int:
+    return max(least, 1 << (size - 1).bit_length())
