@@ -27,6 +27,7 @@ def define(
     torch.library.register_fake(op, fake, lib=_LIBRARY)
     eager = run
     if save and backward:
+        backward = _first_order_only(name, backward)
         torch.library.register_autograd(op, backward, setup_context=save, lib=_LIBRARY)
         eager = _with_autograd(name, run, save, backward)
 
@@ -40,6 +41,18 @@ def define(
     return call
 
 
+def _first_order_only(name: str, backward: Callable[..., Any]) -> Callable[..., Any]:
+    # torch's once_differentiable lets a second derivative pass as 0 unless the upstream gradient is tracked.
+    def guarded(*args: Any) -> Any:
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                f"the {name} kernel has no second derivative; for create_graph, use backend='reference'"
+            )
+        return backward(*args)
+
+    return guarded
+
+
 def _with_autograd(
     name: str, run: Callable[..., Any], save: Callable[..., None], backward: Callable[..., Any]
 ) -> Callable[..., Any]:
@@ -48,10 +61,7 @@ def _with_autograd(
         save(ctx, args, output)
         return output
 
-    methods = {
-        "forward": staticmethod(forward),
-        "backward": staticmethod(torch.autograd.function.once_differentiable(backward)),
-    }
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     function: Any = type(name, (torch.autograd.Function,), methods)
 
     def call(*args: Any) -> Any:

@@ -93,8 +93,8 @@ def _reference_in_tiles(
 
 
 def _outputs(hidden: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
-    logp = hidden.new_empty(len(hidden), dtype=torch.float32)
-    return logp, torch.empty_like(logp), logp.new_empty((len(hidden), 2))
+    logp = hidden.new_empty(hidden.shape[0], dtype=torch.float32)
+    return logp, torch.empty_like(logp), logp.new_empty((hidden.shape[0], 2))
 
 
 def _forward(

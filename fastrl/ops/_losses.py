@@ -63,7 +63,7 @@ def ppo_loss(
     mask = None if mask is None else _per_token("mask", mask, logp)
     ref_logp = None if ref_logp is None else _per_token("ref_logp", ref_logp, logp)
     weights = None if weights is None else _per_token_or_row("weights", weights, logp)
-    if kl_estimator not in _KL_ESTIMATORS:
+    if not isinstance(kl_estimator, str) or kl_estimator not in _KL_ESTIMATORS:
         raise ValueError(f"kl_estimator must be 'k1', 'k2' or 'k3', not {kl_estimator!r}")
     if ratio not in ("token", "sequence"):
         raise ValueError(f"ratio must be 'token' or 'sequence', not {ratio!r}")

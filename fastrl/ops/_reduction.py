@@ -17,7 +17,7 @@ def denominator(tokens: Tensor, reduction: str, max_length: int | None = None) -
         return sequences
     if max_length is None:
         raise ValueError("reduction='constant' needs max_length (the generation budget) or a normalizer")
-    return sequences * check.number("max_length", max_length, 1)
+    return sequences * check.number("max_length", max_length, 1, 1e30)
 
 
 def reduce_rows(
@@ -34,9 +34,11 @@ def reduce_rows(
     divisor: float | Tensor
     if isinstance(normalizer, Tensor):
         check.tensor("normalizer", normalizer, check.NUMBERS, (), (1,))
+        if normalizer.is_cpu and not torch.compiler.is_compiling():
+            check.number("normalizer", normalizer.item(), 0, 1e30)
         divisor = torch.where(normalizer == 0, 1, normalizer.detach()).reshape(()).to(loss.dtype)
     elif normalizer is not None:
-        divisor = check.number("normalizer", normalizer, 0) or 1.0
+        divisor = check.number("normalizer", normalizer, 0, 1e30) or 1.0
     elif reduction == "token_mean":
         divisor = all_tokens
     else:

@@ -48,6 +48,8 @@ def _settings(logits: Tensor, **given: Any) -> Tensor:
     columns: list[Any] = []
     for name, value in given.items():
         if isinstance(value, (list, tuple)):
+            for entry in value:
+                check.number(name, entry, *LIMITS[name])
             value = torch.tensor(value, device=device)
         if not isinstance(value, Tensor):
             if name == "top_k" and isinstance(value, float):
