@@ -1,14 +1,22 @@
 """Holds an op to its float64 reference, and builds the awkward inputs that several ops share."""
 
+import itertools
+import math
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 import torch
 
+from fastrl import ops
+
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 FLAG_DTYPES = [torch.bool, torch.uint8, torch.int32, torch.int64, torch.float32, torch.bfloat16]
+OPS = [name for name in ops.__all__ if name.islower()]
+each_op = pytest.mark.parametrize("name", OPS)
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 
 # Each gives a view equal to its argument. NaN or -1 fills the gaps, so that a stray read shows.
@@ -129,6 +137,21 @@ def hidden_by(mask, *tensors):
     return [torch.where(mask != 0, x.detach(), torch.nan).requires_grad_(x.requires_grad) for x in tensors]
 
 
+def filtered_distribution(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
+    """What `sample` should draw from, for one row."""
+    logits = logits.tolist()
+    ranked = sorted(logits, reverse=True)
+    best, floor = ranked[0], ranked[top_k - 1 if 0 < top_k < len(ranked) else -1]
+    if top_p < 1:
+        running = list(itertools.accumulate(math.exp((x - best) / temperature) for x in ranked if x >= floor))
+        floor = next(x for x, mass in zip(ranked, running, strict=False) if mass >= top_p * running[-1])
+    odds = torch.tensor(
+        [math.exp((x - best) / temperature) * (x >= floor) for x in logits], dtype=torch.float64
+    )
+    odds[odds < min_p] = 0
+    return odds / odds.sum()
+
+
 def spread_past_int32(rows, device, axis=0):
     """A view equal to the matrix `rows`, whose last index on `axis` lies over 2^31 elements from the first.
 
@@ -161,3 +184,56 @@ def run_python(source):
     done = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+class Case(NamedTuple):
+    """A valid call of an op with every optional tensor given."""
+
+    op: Callable
+    tensors: dict
+    settings: dict
+
+    def run(self, backend, op=None):
+        """The outputs and, if they have any, the gradients of a weighted sum of them."""
+        result = (op or self.op)(**self.tensors, **self.settings, backend=backend)
+        outputs = [result] if isinstance(result, torch.Tensor) else list(result)
+        leaves = [x for x in self.tensors.values() if x.requires_grad]
+        upstream = [torch.arange(x.numel()).cos().view(x.shape) for x in outputs if x.requires_grad]
+        return [x.detach() for x in (*outputs, *_gradients(outputs, leaves, upstream))]
+
+
+def example(name, device="cpu", rows=3, steps=5, vocab=11):
+    def floats(*shape, trained=False):
+        return torch.randn(*shape, device=device).mul(0.5).requires_grad_(trained)
+
+    def flags():
+        return torch.rand(rows, steps, device=device) < 0.6
+
+    tokens, settings = torch.randint(vocab, (rows, steps), device=device), {"temperature": 0.7}
+    if name.startswith("logprobs"):
+        tensors = {"logits": floats(rows, steps, vocab, trained=True), "tokens": tokens}
+    elif name.startswith("linear"):
+        shapes = {"hidden": (rows, steps, 6), "weight": (vocab, 6), "bias": (vocab,)}
+        tensors = {key: floats(*shape, trained=True) for key, shape in shapes.items()} | {"tokens": tokens}
+        settings |= {"logit_scale": 1.5, "softcap": 8.0}
+    elif name == "sample":
+        tensors = {"logits": floats(rows, vocab), "seed": tokens[:, 0], "top_k": tokens[:, 1]}
+        settings |= {"top_p": 0.9, "min_p": 0.01}
+    elif name == "ppo_loss":
+        tensors = {"logp": floats(rows, steps, trained=True), "advantages": floats(rows), "mask": flags()}
+        tensors |= {key: floats(rows, steps) for key in ("old_logp", "ref_logp", "weights")}
+        settings = {"clip": 0.1, "clip_high": 0.3, "dual_clip": 2.0, "kl_coef": 0.1, "normalizer": 7.0}
+    elif name == "value_loss":
+        tensors = {"values": floats(rows, steps, trained=True), "mask": flags()}
+        tensors |= {key: floats(rows, steps) for key in ("old_values", "returns")}
+        settings = {"clip": 0.3, "reduction": "constant", "max_length": 9}
+    else:
+        tensors = {
+            "rewards": floats(rows, steps),
+            "mask": flags(),
+            "dones": flags(),
+            "bootstrap": floats(rows),
+        }
+        tensors |= {"values": floats(rows, steps)} if name == "gae" else {}
+        settings = {"gamma": 0.9, "lam": 0.8} if name == "gae" else {"gamma": 0.9}
+    return Case(getattr(ops, name), tensors, settings)
