@@ -1,0 +1,52 @@
+"""What an algorithm is, and the group statistics that most of them share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Experience:
+    """A batch of B episodes with up to L actions each."""
+
+    rewards: Tensor  # [B] float64; NaN where an episode could not be scored
+    groups: Tensor  # [B]
+    mask: Tensor  # [B, L]: true on the actions of scored episodes
+    penalties: Tensor | None  # [B, L]: the KL penalty, for algorithms that take it from the reward
+    max_tokens: int
+
+
+@dataclass(frozen=True)
+class Algorithm:
+    advantages: Callable[[Experience], Tensor]  # [B] or [B, L]
+    reduction: str
+    clip: float = 0.2
+    clip_high: float | None = None
+    ratio: str = "token"
+    kl_in_reward: bool = False  # and not in the loss
+    needs_groups: bool = True
+    sampling_rounds: int = 1  # more than one: replace groups whose rewards are all equal
+
+
+class GroupStats(NamedTuple):
+    """For each episode, over the scored episodes of its group."""
+
+    centred: Tensor  # its reward less their mean; 0 if it has none
+    std: Tensor
+    size: Tensor
+
+
+def group_stats(rewards: Tensor, groups: Tensor) -> GroupStats:
+    index, scored = groups.unique(return_inverse=True)[1], ~rewards.isnan()
+
+    def over_group(values: Tensor, how: str) -> Tensor:
+        return torch.zeros_like(rewards).scatter_reduce(0, index, values, how, include_self=False)[index]
+
+    # Measured from the group's best, equal rewards are exactly 0: a rounded mean would leave a remainder.
+    gap = torch.where(scored, rewards - over_group(torch.where(scored, rewards, -torch.inf), "amax"), 0.0)
+    size = over_group(scored.to(rewards.dtype), "sum")
+    centred = torch.where(scored, gap - over_group(gap, "sum") / size.clamp(min=1), 0.0)
+    return GroupStats(centred, (over_group(centred.square(), "sum") / (size - 1).clamp(min=1)).sqrt(), size)

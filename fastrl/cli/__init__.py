@@ -1,0 +1,46 @@
+"""The `fastrl` command. Each subcommand is a module with a `run(args)`, imported only when it is used."""
+
+import importlib
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+from fastrl import __version__
+
+COMMANDS = {
+    "train": "improve a model by reinforcement learning",
+    "eval": "measure accuracy, pass@k and lengths",
+    "doctor": "show which kernels run here, and check them",
+}
+USAGE = "\n".join(
+    [
+        "usage: fastrl COMMAND [--help] ...\n",
+        *(f"  {name:8}{purpose}" for name, purpose in COMMANDS.items()),
+    ]
+)
+
+
+def main(args: Sequence[str] | None = None) -> int:
+    command, *rest = list(sys.argv[1:] if args is None else args) or ["--help"]
+    if command in ("-h", "--help", "--version"):
+        print(f"fastrl {__version__}" if command == "--version" else USAGE)
+        return 0
+    if command not in COMMANDS:
+        print(f"fastrl: there is no command {command!r}\n\n{USAGE}", file=sys.stderr)
+        return 2
+
+    from fastrl.rewards import RewardError
+
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+            return int(importlib.import_module(f"fastrl.cli.{command}").run(rest))
+    except KeyboardInterrupt:
+        print("fastrl: interrupted", file=sys.stderr)
+        return 130
+    except (ValueError, OSError, ImportError, MemoryError, FloatingPointError, RewardError) as error:
+        if os.environ.get("FASTRL_TRACEBACK"):
+            raise
+        print(f"fastrl: error: {str(error) or type(error).__name__}", file=sys.stderr)
+        return 1

@@ -1,0 +1,23 @@
+"""fastrl eval"""
+
+import json
+
+from fastrl.cli.flags import parser_for
+from fastrl.train import EvalConfig, evaluate
+from fastrl.train.config_files import QUICK_START, RECIPES
+
+
+def run(args: list[str]) -> int:
+    parser = parser_for(EvalConfig, "eval")
+    parser.add_argument("--json", action="store_true", default=False, help="Print the result as JSON.")
+    flags = vars(parser.parse_args(args))
+    as_json = flags.pop("json")
+    if "data" not in flags:
+        flags.setdefault("max_tokens", RECIPES[QUICK_START]["max_tokens"])  # as the quick start evaluates
+    result = evaluate(EvalConfig(**flags), quiet=as_json)
+    print(
+        json.dumps(result)
+        if as_json
+        else "\n".join(f"{name:16}{value:.4g}" for name, value in result.items())
+    )
+    return 0

@@ -1,0 +1,36 @@
+"""Turns a config's fields into flags."""
+
+import argparse
+import typing
+from typing import Any
+
+from pydantic import BaseModel
+
+
+def parser_for(config: type[BaseModel], command: str) -> argparse.ArgumentParser:
+    """Only flags that were given appear in the result, as text: the config converts and checks them."""
+    parser = argparse.ArgumentParser(
+        f"fastrl {command}",
+        description=config.__doc__,
+        argument_default=argparse.SUPPRESS,
+        allow_abbrev=False,
+    )
+    parser.usage = "%(prog)s [options]"
+    for name, field in config.model_fields.items():
+        options: dict[str, Any] = {"help": field.description or ""}
+        kinds = [field.annotation, *typing.get_args(field.annotation)]
+        if field.annotation is bool:
+            options["action"] = argparse.BooleanOptionalAction
+        elif typing.get_origin(field.annotation) is typing.Literal:
+            options["metavar"] = "{" + ",".join(kinds[1:]) + "}"
+        else:
+            options["metavar"] = (
+                "N" if int in kinds else "X" if float in kinds else name.rpartition("_")[2].upper()
+            )
+            if tuple in map(typing.get_origin, kinds):
+                options |= {"nargs": "+", "action": "extend"}
+        if field.default not in (None, ()):
+            shown = " ".join(field.default) if isinstance(field.default, tuple) else field.default
+            options["help"] += f" Default: {shown}."
+        parser.add_argument(f"--{name.replace('_', '-')}", **options)
+    return parser

@@ -1,0 +1,1 @@
+"""Hugging Face models: loading them, and their log-probabilities on packed batches."""

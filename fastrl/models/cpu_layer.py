@@ -1,0 +1,133 @@
+"""`portable_layer` for float32 on the CPU, forward and backward in native kernels.
+
+Residuals are added inside the products, and what is cheap to compute again (the norms, SwiGLU) is not saved.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastrl.models.architecture import NORMS, PROJECTIONS, Architecture
+from fastrl.models.layer import Tree
+from fastrl.ops import backends
+
+
+def cpu_layer(x: Tensor, layer: Any, shape: Architecture, tree: Tree, window: int) -> Tensor:
+    parameters = dict(layer.named_parameters())
+    return _Layer.apply(x, shape, tree, window, tuple(parameters), *parameters.values())
+
+
+class _Layer(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        shape: Architecture,
+        tree: Tree,
+        window: int,
+        names: tuple[str, ...],
+        *values: Tensor,
+    ) -> Tensor:
+        run = _Steps(shape, dict(zip(names, values, strict=True)))
+        qkv = run.project("qkv", run.norm("attention_norm", x))
+        q, k, v = run.heads(qkv)
+        if run.has("q_norm"):
+            q, k = run.norm("q_norm", q), run.norm("k_norm", k)
+        for part in (q, k):
+            run.kernels.rope(part, tree.rotation, part, False)
+        attended, lse = q.new_empty(q.shape), q.new_empty(q.shape[1], len(q))
+        run.kernels.tree_attention_forward(q, k, v, tree.positions, tree.subtree_end, attended, lse, window)
+        middle = run.project("output", attended.flatten(1), residual=x)
+        gate_up = run.project("gate_up", run.norm("mlp_norm", middle))
+
+        ctx.save_for_backward(x, qkv, q, k, attended, lse, middle, gate_up, *values)
+        ctx.settings = (shape, tree, window, names)
+        return run.project("down", run.swiglu(gate_up), residual=middle)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, qkv, q, k, attended, lse, middle, gate_up, *values = ctx.saved_tensors
+        shape, tree, window, names = ctx.settings
+        run = _Steps(shape, dict(zip(names, values, strict=True)))
+        grad = grad.contiguous()
+
+        grad_gate_up = torch.empty_like(gate_up)
+        run.kernels.swiglu_backward(
+            gate_up, run.project_backward("down", run.swiglu(gate_up), grad), grad_gate_up
+        )
+        grad_normed = run.project_backward("gate_up", run.norm("mlp_norm", middle), grad_gate_up)
+        grad = run.norm_backward("mlp_norm", middle, grad_normed, residual=grad)
+
+        grad_attended = run.project_backward("output", attended.flatten(1), grad).view_as(attended)
+        grad_qkv = torch.empty_like(qkv)
+        raw, grad_heads = run.heads(qkv), run.heads(grad_qkv)
+        run.kernels.tree_attention_backward(
+            q, k, raw[2], tree.positions, tree.subtree_end, attended, lse, grad_attended, *grad_heads, window
+        )
+        for norm, before, part in zip(("q_norm", "k_norm"), raw, grad_heads, strict=False):
+            run.kernels.rope(part, tree.rotation, part, True)
+            if run.has(norm):
+                part.copy_(run.norm_backward(norm, before, part))
+        grad_normed = run.project_backward("qkv", run.norm("attention_norm", x), grad_qkv)
+        grad = run.norm_backward("attention_norm", x, grad_normed, residual=grad)
+        return grad, None, None, None, None, *(run.grads.get(name) for name in names)
+
+
+class _Steps:
+    """The steps of one layer. The backward ones return their input's gradient, and note the parameters'."""
+
+    def __init__(self, shape: Architecture, parameters: dict[str, Tensor]) -> None:
+        self.kernels: Any = backends.kernels("cpu")
+        self.shape, self.parameters = shape, parameters
+        self.grads: dict[str, Tensor] = {}
+
+    def has(self, norm: str) -> bool:
+        return f"{NORMS[norm]}.weight" in self.parameters
+
+    def heads(self, qkv: Tensor) -> list[Tensor]:
+        counts = [self.shape.heads, self.shape.kv_heads, self.shape.kv_heads]
+        return list(qkv.unflatten(1, (-1, self.shape.head_size)).split(counts, 1))
+
+    def swiglu(self, gate_up: Tensor) -> Tensor:
+        y = gate_up.new_empty(len(gate_up), self.shape.intermediate)
+        self.kernels.swiglu_forward(gate_up, y)
+        return y
+
+    def norm(self, name: str, x: Tensor) -> Tensor:
+        y, weight = x.new_empty(x.shape), self.parameters[f"{NORMS[name]}.weight"].float().contiguous()
+        self.kernels.rms_norm_forward(x.flatten(0, -2), weight, y.flatten(0, -2), self.shape.eps)
+        return y
+
+    def norm_backward(self, name: str, x: Tensor, grad: Tensor, residual: Tensor | None = None) -> Tensor:
+        key, grad_x = f"{NORMS[name]}.weight", x.new_empty(x.shape)
+        self.grads[key] = x.new_empty(x.shape[-1])
+        inputs = (x.flatten(0, -2), self.parameters[key].float().contiguous(), grad.flatten(0, -2), residual)
+        self.kernels.rms_norm_backward(*inputs, grad_x.flatten(0, -2), self.grads[key], self.shape.eps)
+        return grad_x
+
+    def _widths(self, name: str) -> list[int]:
+        return [len(self.parameters[f"{path}.weight"]) for path in PROJECTIONS[name]]
+
+    def project(self, name: str, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        widths = self._widths(name)
+        y = x.new_empty(len(x), sum(widths))
+        for path, part in zip(PROJECTIONS[name], y.split(widths, 1), strict=True):
+            self.kernels.matmul(x, self.parameters[f"{path}.weight"].T, residual, part)
+            if (bias := self.parameters.get(f"{path}.bias")) is not None:
+                part += bias
+        return y
+
+    def project_backward(self, name: str, x: Tensor, grad: Tensor) -> Tensor:
+        grad_x, so_far = torch.empty_like(x), None
+        for path, part in zip(PROJECTIONS[name], grad.split(self._widths(name), 1), strict=True):
+            weight = self.parameters[f"{path}.weight"]
+            self.kernels.matmul(part, weight, so_far, grad_x)
+            so_far = grad_x
+            if weight.requires_grad:
+                self.grads[f"{path}.weight"] = grad_weight = x.new_empty(weight.shape)
+                self.kernels.matmul(part.T, x, None, grad_weight)
+            if f"{path}.bias" in self.parameters:
+                self.grads[f"{path}.bias"] = part.sum(0)
+        return grad_x

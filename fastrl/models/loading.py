@@ -1,0 +1,82 @@
+"""Models and tokenizers from the Hugging Face hub or a folder."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+Model = Any  # a transformers causal language model
+Tokenizer = Any
+
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
+
+
+def resolve_device(device: str | torch.device) -> torch.device:
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        resolved = torch.device(device)
+        return torch.empty(0, device=resolved).device  # with its index filled in
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise ValueError(f"device {str(device)!r} cannot be used: {_first_line(error)}") from error
+
+
+def load_model(name: str | os.PathLike[str], dtype: torch.dtype | str) -> Model:
+    """Reads safetensors only, never a pickle, and runs no code that comes with the model."""
+    from transformers import AutoModelForCausalLM
+
+    with _explained("model", name):
+        model, report = AutoModelForCausalLM.from_pretrained(
+            name, dtype=dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise ValueError(f"model {str(name)!r} lacks {len(missing)} of its weights, such as {missing[0]}")
+    return model.eval()
+
+
+def load_tokenizer(name: str | os.PathLike[str]) -> Tokenizer | None:
+    """None for a folder that has no tokenizer; such a model still takes token ids."""
+    from transformers import AutoTokenizer
+
+    folder = Path(name)
+    if folder.is_dir() and not any((folder / file).exists() for file in _TOKENIZER_FILES):
+        return None
+    with _explained("the tokenizer of", name):
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+
+
+def save_model(model: Model, tokenizer: Tokenizer, folder: Path) -> None:
+    with _no_progress_bars():
+        model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
+
+@contextlib.contextmanager
+def _explained(what: str, name: str | os.PathLike[str]) -> Iterator[None]:
+    path = Path(name)
+    if not path.is_dir() and (path.exists() or path.is_absolute() or str(name).startswith(".")):
+        raise FileNotFoundError(f"model {str(name)!r} is not a folder")
+    try:
+        with _no_progress_bars():
+            yield
+    except Exception as error:  # the hub, safetensors and tokenizers each have their own types
+        raise OSError(f"cannot load {what} {str(name)!r}: {_first_line(error)}") from error
+
+
+@contextlib.contextmanager
+def _no_progress_bars() -> Iterator[None]:
+    """Silences transformers' bar over tensors, and keeps the hub's over downloads."""
+    from transformers.utils import logging
+
+    previous = logging.set_tqdm_hook(lambda make, args, kwargs: make(*args, **{**kwargs, "disable": True}))
+    try:
+        yield
+    finally:
+        logging.set_tqdm_hook(previous)
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__

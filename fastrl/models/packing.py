@@ -1,0 +1,84 @@
+"""Lays sequences out as a forest, in batches of bounded size."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+
+from fastrl.types import PackedBatch, Trajectory
+
+
+def pack(
+    trajectories: Sequence[Trajectory], max_tokens: int, device: torch.device | str = "cpu"
+) -> Iterator[PackedBatch]:
+    """Batches of at most `max_tokens` tokens, unless one sequence alone is longer.
+
+    A group stays together if it fits, so its prompt is computed once. Episodes with no action are left out.
+    """
+    actions = [trajectory.actions for trajectory in trajectories]
+    if any(positions and positions[0] < 1 for positions in actions):
+        raise ValueError("a trajectory begins with an action; at least one prompt token must come first")
+    # Nothing is predicted from the last action or after it.
+    inputs = {
+        i: trajectories[i].token_ids[: positions[-1]] for i, positions in enumerate(actions) if positions
+    }
+    groups = defaultdict(list)
+    for i in sorted(inputs, key=inputs.__getitem__):  # sorted, so that neighbours have the most in common
+        groups[trajectories[i].group].append(i)
+
+    def size(members: list[int], after: list[int]) -> int:
+        before = [inputs[after[-1]] if after else [], *(inputs[i] for i in members)]
+        return sum(
+            len(inputs[i]) - _common(inputs[i], last) for i, last in zip(members, before, strict=False)
+        )
+
+    members: list[int] = []
+    used = 0
+    for group in groups.values():
+        for part in [group] if size(group, []) <= max_tokens else [[i] for i in group]:
+            if members and used + size(part, members) > max_tokens:
+                yield _forest(trajectories, members, device)
+                members, used = [], 0
+            used += size(part, members)
+            members += part
+    if members:
+        yield _forest(trajectories, members, device)
+
+
+def _common(a: list[int], b: list[int]) -> int:
+    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+
+
+def _forest(
+    trajectories: Sequence[Trajectory], members: list[int], device: torch.device | str
+) -> PackedBatch:
+    tokens: list[int] = []
+    positions: list[int] = []
+    ends: list[int] = []
+    targets: dict[tuple[int, int], int] = {}
+    layout = np.full((len(members), max(len(trajectories[i].actions) for i in members)), -1)
+    path: list[int] = []  # the rows of the previous sequence
+    previous: list[int] = []
+    for line, member in zip(layout, members, strict=True):
+        ids, actions = trajectories[member].token_ids, trajectories[member].actions
+        sequence = ids[: actions[-1]]
+        shared = _common(sequence, previous)
+        path[shared:] = range(len(tokens), len(tokens) + len(sequence) - shared)
+        tokens += sequence[shared:]
+        positions += range(shared, len(sequence))
+        ends += [0] * (len(sequence) - shared)
+        for row in path:
+            ends[row] = len(tokens)
+        previous = sequence
+        line[: len(actions)] = [targets.setdefault((path[t - 1], ids[t]), len(targets)) for t in actions]
+    rows, predicted = torch.tensor(list(targets), device=device).T.contiguous()
+    return PackedBatch(
+        tokens=torch.tensor(tokens, device=device),
+        positions=torch.tensor(positions, dtype=torch.int32, device=device),
+        subtree_end=torch.tensor(ends, dtype=torch.int32, device=device),
+        target_rows=rows,
+        target_tokens=predicted,
+        layout=torch.from_numpy(layout).to(device),
+        members=members,
+    )

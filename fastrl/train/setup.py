@@ -1,0 +1,82 @@
+"""From a config to the parts of a run."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from fastrl.engine import Engine, SamplingParams
+from fastrl.envs.addition import addition_problems
+from fastrl.envs.problems import hold_out, read_problems
+from fastrl.models.loading import Model, load_model, load_tokenizer, resolve_device
+from fastrl.ops import backends
+from fastrl.rewards.loading import load_reward
+from fastrl.rewards.scoring import Scorer
+from fastrl.rollout.collector import Collector
+from fastrl.train.config import EvalConfig, TrainConfig
+from fastrl.train.learner import Learner
+from fastrl.train.loop import Loop
+from fastrl.types import Problem
+
+Config = TrainConfig | EvalConfig
+Rewards = Sequence[Callable[..., Any]] | None
+
+
+def split_problems(config: TrainConfig) -> tuple[list[Problem], list[Problem]]:
+    """(train, held out)"""
+    if config.data is None:
+        return addition_problems(config.eval_size, config.seed)
+    return hold_out(file_problems(config, config.data), config.eval_size, config.seed)
+
+
+def file_problems(config: Config, path: str) -> list[Problem]:
+    return read_problems(path, prompt_column=config.prompt_column, answer_column=config.answer_column)
+
+
+def make_scorer(config: Config, rewards: Rewards) -> Scorer:
+    functions = [rewards] if callable(rewards) else rewards or [load_reward(spec) for spec in config.reward]
+    return Scorer(functions, config.reward_weights, config.reward_timeout)
+
+
+def make_collector(config: Config, model: Model, scorer: Scorer) -> Collector:
+    tokenizer = load_tokenizer(config.model)
+    if tokenizer is None:
+        raise ValueError(f"the folder {config.model} has no tokenizer")
+    budget = None if config.cache_gib is None else int(config.cache_gib * 2**30)
+    engine = Engine(
+        model, tokenizer, dtype=config.dtype, device=resolve_device(config.device), cache_bytes=budget
+    )
+    return Collector(engine, scorer, config.chat_template, config.system_prompt)
+
+
+def sampling_params(config: Config, samples: int, temperature: float | None) -> SamplingParams:
+    if temperature is None:
+        temperature = 0.0 if samples == 1 else 1.0
+    shared = {name: getattr(config, name) for name in ("max_tokens", "top_k", "top_p", "seed", "stop")}
+    return SamplingParams(n=samples, temperature=temperature, **shared)
+
+
+def make_loop(config: TrainConfig, problems: Sequence[Problem], scorer: Scorer) -> Loop:
+    if config.top_k or config.top_p < 1:
+        message = "top_k and top_p make the policy that samples differ from the one that is trained"
+        warnings.warn(f"fastrl: {message}", RuntimeWarning, stacklevel=2)
+    device = resolve_device(config.device)
+    model = load_model(config.model, torch.float32).to(device)  # a step of 1e-6 would vanish in bfloat16
+    collector = make_collector(config, model, scorer)
+    learner = Learner(
+        model, config, autocast=device.type == "cuda" and collector.engine.dtype == torch.bfloat16
+    )
+    return Loop(collector, learner, problems, sampling_params(config, config.group_size, config.temperature))
+
+
+@contextlib.contextmanager
+def recycling_memory() -> Iterator[None]:
+    """Every backward pass needs the memory that the last one freed; fresh pages cost a fault each."""
+    cpu: Any = backends.kernels("cpu")
+    cpu.native.keep_freed_memory(True)
+    try:
+        yield
+    finally:
+        cpu.native.keep_freed_memory(False)
