@@ -9,7 +9,7 @@ REDUCTIONS = ("token_mean", "sequence_mean", "sequence_sum", "constant")
 
 
 def denominator(tokens: Tensor, reduction: str, max_length: int | None = None) -> Tensor:
-    """What `reduction` divides by, given each row's count of unmasked tokens. Empty rows are not sequences."""
+    """What `reduction` divides by, given each row's count of unmasked tokens. Empty rows do not count."""
     if reduction == "token_mean":
         return tokens.sum()
     sequences = torch.count_nonzero(tokens)

@@ -25,7 +25,7 @@ def policy_loss(
     kl_estimator: int,
     sequence_ratio: bool,
 ) -> tuple[Tensor, Tensor]:
-    """Counts are: tokens, clipped, dual-clipped, old_logp - logp, KL to the reference. `dual_clip` 0 is off."""
+    """Counts are: tokens, clipped, dual-clipped, old_logp - logp, reference KL. `dual_clip` 0 is off."""
     acts = _acts(logp, mask)
     tokens = acts.sum(1)
     logp = torch.where(acts, widen(logp), 0.0)
