@@ -21,7 +21,7 @@ def tensor(
     *shapes: Sequence[int],
     beside: Tensor | None = None,
 ) -> None:
-    """`value` is a dense tensor of one of `dtypes` and one of `shapes` (if any), on the device of `beside`."""
+    """`value` is a dense tensor of one of `dtypes` and `shapes` (if any), on the device of `beside`."""
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
     if value.dtype not in dtypes:
