@@ -12,7 +12,26 @@ namespace {
 // flight, about three times an H100's bandwidth-latency product.
 constexpr int kLoadsInFlight = 4;
 
-// A row, cut into packs at the 16-byte boundaries of memory. Columns outside it read as -inf.
+// The 16 bytes that start `skew` bytes into `low` and run on into `high`.
+template <class T>
+__device__ __forceinline__ Pack<T> straddle(const Pack<T>& low, const Pack<T>& high, int skew) {
+  // Selects, because an array indexed at run time would leave the registers.
+  std::uint32_t word[8];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) word[i] = low.word[i], word[4 + i] = high.word[i];
+#pragma unroll
+  for (int i = 0; i < 6; ++i) word[i] = skew & 8 ? word[i + 2] : word[i];
+#pragma unroll
+  for (int i = 0; i < 5; ++i) word[i] = skew & 4 ? word[i + 1] : word[i];
+  Pack<T> pack;
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    pack.word[i] = sizeof(T) == 4 ? word[i] : __byte_perm(word[i], word[i + 1], skew & 2 ? 0x5432 : 0x3210);
+  return pack;
+}
+
+// A row, cut into packs by column and not by address, so that where it lies changes no bit of a sum.
+// Columns outside it read as -inf.
 template <class T>
 struct Row {
   static constexpr int kPack = Pack<T>::kSize;
@@ -20,54 +39,63 @@ struct Row {
   const T* data;
   Index stride;
   int size;
-  int lead;     // columns of pack 0 that lie before the row
-  bool vector;  // whether a pack within the row is one aligned load
+  int lead = 0;  // columns of pack 0 that lie before the row
 
-  __device__ __forceinline__ Row(const T* data, Index stride, int size)
-      : data(data), stride(stride), size(size), lead(stride == 1 ? phase(data) : 0), vector(stride == 1) {}
-
-  // Cuts at the boundaries of `other` instead.
+  // Cuts where `other`, a row to be written, has its aligned packs.
   template <class U>
   __device__ __forceinline__ void align_with(const U* other) {
-    vector = vector && lead == phase(other);
     lead = phase(other);
   }
 
   __device__ __forceinline__ int packs() const { return ceil_div(lead + size, kPack); }
   __device__ __forceinline__ int column(int pack) const { return pack * kPack - lead; }
-  __device__ __forceinline__ bool holds(Index column) const { return column >= 0 && column < size; }
+  template <class Integer>
+  __device__ __forceinline__ bool holds(Integer column) const {
+    return column >= 0 && column < size;
+  }
   __device__ __forceinline__ bool holds_pack(int column) const {
     return column >= 0 && column + kPack <= size;
   }
   __device__ __forceinline__ float operator[](Index column) const { return widen(data[column * stride]); }
 
   __device__ __forceinline__ void gather(int column, float (&x)[kPack]) const {
+    Index at = column * stride;
 #pragma unroll
-    for (int i = 0; i < kPack; ++i) x[i] = holds(column + i) ? (*this)[column + i] : -INFINITY;
+    for (int i = 0; i < kPack; ++i, at += stride) x[i] = holds(column + i) ? widen(data[at]) : -INFINITY;
   }
 
   // Calls visit(first column, values) on packs first, first + step, ... below `end`.
   template <class Visit>
   __device__ __forceinline__ void for_packs(int first, int end, int step, Visit visit) const {
-    for (; first < end; first += kLoadsInFlight * step) {
-      Pack<T> loaded[kLoadsInFlight];
-      bool whole[kLoadsInFlight];
+    // A pack that is `skew` elements past a boundary comes from two aligned loads. The second is the next
+    // thread's first, so it is found in L1. Packs [inner, outer) can be read so without leaving the row.
+    const int skew = (phase(data) + kPack - lead) % kPack;
+    const int inner = ceil_div(lead + skew, kPack);
+    const int outer = stride == 1 ? min(end, (size + lead + skew) / kPack - (skew != 0)) : 0;
+    const auto aligned = [&](int pack) { return Pack<T>::load(data + column(pack) - skew); };
+    const auto finish = [&](int pack, const Pack<T>& loaded, float (&x)[kPack]) {
+      (skew ? straddle(loaded, aligned(pack + 1), skew * sizeof(T)) : loaded).unpack(x);
+    };
+
+    float x[kPack];
+#pragma unroll 1
+    while (first < end) {
+      if (first >= inner && first + (kLoadsInFlight - 1) * step < outer) {
+        Pack<T> loaded[kLoadsInFlight];
 #pragma unroll
-      for (int k = 0; k < kLoadsInFlight; ++k) {
-        const int pack = first + k * step;
-        whole[k] = vector && pack < end && holds_pack(column(pack));
-        loaded[k] = whole[k] ? Pack<T>::load(data + column(pack)) : Pack<T>{};
-      }
+        for (int k = 0; k < kLoadsInFlight; ++k) loaded[k] = aligned(first + k * step);
 #pragma unroll
-      for (int k = 0; k < kLoadsInFlight; ++k) {
-        const int pack = first + k * step;
-        if (pack >= end) break;
-        float x[kPack];
-        if (whole[k])
-          loaded[k].unpack(x);
+        for (int k = 0; k < kLoadsInFlight; ++k, first += step) {
+          finish(first, loaded[k], x);
+          visit(column(first), x);
+        }
+      } else {
+        if (first >= inner && first < outer)
+          finish(first, aligned(first), x);
         else
-          gather(column(pack), x);
-        visit(column(pack), x);
+          gather(column(first), x);
+        visit(column(first), x);
+        first += step;
       }
     }
   }

@@ -9,7 +9,7 @@ from fastrl.reference.logprobs import IGNORED
 
 # 256 MB of float32. Even with 262,144 logits a row that is 256 rows, enough to pay for reading the weights.
 TILE_LOGITS = 1 << 26
-# Backward knows each row's normaliser, so it cuts the vocabulary too: square tiles add to the gradients least.
+# Backward knows each row's normaliser, so it cuts the vocabulary too: square tiles move the least memory.
 TILE_ROWS = 1 << 13
 # A logit's gradient is less than 24 times its row's upstream gradients, and float16 ends at 65,504.
 _FLOAT16_PEAK = 2048.0
