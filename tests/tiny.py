@@ -1,0 +1,82 @@
+"""Tiny random transformers models, and a tokenizer for them, built with no download."""
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+NATIVE = ("llama", "qwen2", "qwen3", "mistral")
+FALLBACK = ("gpt2", "gemma2", "mamba")
+
+SPECIAL = ["<pad>", "<start>", "<end>"]
+MERGES = [("t", "h"), ("th", "e"), ("i", "n"), ("e", "r"), ("a", "n"), ("an", "d")]
+VOCAB = len(SPECIAL) + 256 + len(MERGES)
+EOS = SPECIAL.index("<end>")
+CHAT_TEMPLATE = (
+    "{% for message in messages %}<start>{{ message.role }}\n{{ message.content }}<end>\n{% endfor %}"
+    "{% if add_generation_prompt %}<start>assistant\n{% endif %}"
+)
+
+_DECODER = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "max_position_embeddings": 256,
+    "tie_word_embeddings": False,
+}
+_SIZES = {
+    "mistral": _DECODER | {"sliding_window": None},
+    "gemma2": _DECODER | {"sliding_window": 8, "final_logit_softcapping": 3.0, "tie_word_embeddings": True},
+    "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 256},
+    "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
+}
+
+
+def model(kind="llama", seed=0, **settings):
+    """A float32 model of this `model_type`, in eval mode; `settings` override its config.
+
+    Unlike transformers' own initial values, these make every norm weight, bias and head matter.
+    """
+    ids = {"vocab_size": VOCAB, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": EOS}
+    config = AutoConfig.for_model(kind, **ids | _SIZES.get(kind, _DECODER) | settings)
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.default_generator.manual_seed(seed)
+        built = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+        for name, parameter in built.named_parameters():
+            if parameter.dim() > 1:
+                parameter.normal_(0, parameter.shape[-1] ** -0.5)
+            else:
+                parameter.normal_(0 if name.endswith("bias") else 1, 0.2)
+    return built.eval()
+
+
+def tokenizer():
+    """One token for each byte, a few merges and three special tokens: VOCAB in all."""
+    pieces = [*SPECIAL, *sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, MERGES)]
+    core = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, MERGES))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    names = dict(zip(("pad_token", "bos_token", "eos_token"), SPECIAL, strict=True))
+    return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=CHAT_TEMPLATE, **names)
+
+
+def save(folder, kind="llama", seed=0, max_shard_size="1GB", **settings):
+    """Writes `model(kind, seed, **settings)` and the tokenizer to `folder`, and returns the folder."""
+    model(kind, seed, **settings).save_pretrained(folder, max_shard_size=max_shard_size)
+    tokenizer().save_pretrained(folder)
+    return folder
+
+
+def prompts(*lengths, seed=0, vocab=VOCAB):
+    """Lists of random ordinary token ids."""
+    generator = torch.Generator().manual_seed(seed)
+    return [torch.randint(len(SPECIAL), vocab, (length,), generator=generator).tolist() for length in lengths]
+
+
+def logprobs(model, prompt, completion, temperature=1.0):
+    """[len(completion), vocabulary]: what transformers alone predicts for each token of the completion."""
+    ids = torch.tensor([[*prompt, *completion]], device=model.device)
+    logits = model(input_ids=ids, use_cache=False).logits[0, len(prompt) - 1 : -1]
+    return (logits.double() / temperature).log_softmax(1)
