@@ -23,7 +23,7 @@ struct Attribute {
   operator View() const { return value.cast<View>(); }
   operator Index() const { return value.cast<Index>(); }
   operator float() const { return value.cast<float>(); }
-  operator PackedLinear() const { return {(*this)["panels"], (*this)["bias"]}; }
+  operator PackedLinear() const { return {(*this)["panels"], (*this)["scales"], (*this)["bias"]}; }
   Attribute operator[](const char* name) const { return {value.attr(name)}; }
 };
 

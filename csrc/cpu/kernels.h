@@ -10,7 +10,8 @@ using Out = const View&;
 
 // A matrix laid out by pack_weight, with a leading axis of layers.
 struct PackedLinear {
-  View panels;  // [layers, panels, depth, panel width] 32-bit words
+  View panels;  // [layers, panels, depth, panel width, values in a 32-bit word]
+  View scales;  // [layers, panels * panel width], for int8 panels
   View bias;    // [layers, outputs], or absent
 };
 
@@ -59,6 +60,7 @@ constexpr Index kPageSize = 16;
   X(tree_attention_backward, In q, In k, In v, In positions, In subtree_end, In out, In lse, In grad_out,     \
     Out grad_q, Out grad_k, Out grad_v, Index window)                                                         \
   X(pack_weight, In words, Out panels)                                                                        \
+  X(quantize_weight, In matrix, Out words, Out scales)                                                        \
   X(decode, const Decoder& model, const Step& step, Out tokens, Out logp)
 // clang-format on
 

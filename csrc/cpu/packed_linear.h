@@ -7,7 +7,9 @@
 namespace fastrl::FASTRL_ISA {
 
 // Inside with_team: y = x * weight^T + bias, or y += that. Rows of x are zero-padded to whole words.
-void project(const PackedLinear& linear, Index layer, Rows x, Index rows, Rows y, Index outputs, bool add);
+// `words` is scratch for x in the number format of the weight.
+void project(const PackedLinear& linear, Index layer, Rows x, Rows words, Index rows, Rows y, Index outputs,
+             bool add);
 
 // Copies out row `index` of the weight: an embedding.
 void unpack_row(const PackedLinear& linear, Index index, Index size, float* row);

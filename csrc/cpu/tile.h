@@ -51,8 +51,6 @@ void multiply(Index rows, Index columns, const Product& product);
 
 // One tile of rows <= kTileRows and columns <= kPanelWidth, where b is a whole panel.
 void multiply_panel(Index rows, Index columns, const Product& product);
-// The same, where each word of b is two bfloat16 values of successive depth; depth counts words.
-void multiply_bfloat16_panel(Index rows, Index columns, const Product& product);
 
 // to[column][row] = from[row][column], with zeros for the rows from `rows` up to `padded_rows`.
 void transpose(Rows from, Index rows, Index columns, Index padded_rows, Rows to);

@@ -13,7 +13,7 @@ from fastrl.models.architecture import Architecture, why_not_native
 from fastrl.models.loading import Model
 
 Core = NativeCore | TransformersCore
-DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "int8": torch.int8}
 
 
 def resolve_dtype(dtype: str | torch.dtype, device: torch.device) -> torch.dtype:
@@ -32,6 +32,10 @@ def build_core(
     reason = why_not_native(model)
     if device.type not in ("cpu", "cuda"):
         reason = f"there are no native kernels for device {device.type}"
+    if dtype == torch.int8 and (reason or device.type != "cpu"):
+        raise ValueError(
+            f"dtype int8 needs the native engine on a CPU, but {reason or f'the device is {device}'}"
+        )
     if reason:
         warnings.warn(
             f"fastrl: using the slower transformers fallback: {reason}", RuntimeWarning, stacklevel=3

@@ -34,17 +34,29 @@ class PackedStack:
         self.per_word, width = 4 // dtype.itemsize, self.kernels.panel_width
         panels, depth = -(-self.outputs // width), -(-self.inputs // self.per_word)
         self.data = _allocate(cpu, layers, panels, depth, width, self.per_word, dtype=dtype)
+        self.scales = (
+            _allocate(cpu, layers, panels * width, dtype=torch.float32).zero_()
+            if dtype == torch.int8
+            else None
+        )
 
     def write(self, layer: int, tensor: Tensor) -> None:
-        matrix = tensor.detach().to(CPU, self.data.dtype).contiguous()
+        source = self.data.dtype if self.scales is None else torch.float32
+        matrix = tensor.detach().to(CPU, source).contiguous()
         if spare := -self.inputs % self.per_word:
             matrix = functional.pad(matrix, (0, spare))
         elif matrix.storage_offset() % self.per_word:
             matrix = matrix.clone()
+        if self.scales is not None:
+            floats, matrix = matrix, torch.empty_like(matrix, dtype=torch.int8)
+            self.kernels.quantize_weight(self.cpu.threads(), floats, matrix, self.scales[layer])
         self.kernels.pack_weight(self.cpu.threads(), matrix.view(torch.float32), self.data[layer])
 
     def read(self, layer: int) -> Tensor:
-        return self.data[layer].transpose(1, 2).flatten(2).flatten(0, 1)[: self.outputs, : self.inputs]
+        matrix = self.data[layer].transpose(1, 2).flatten(2).flatten(0, 1)
+        if self.scales is not None:
+            matrix = matrix * self.scales[layer, :, None]
+        return matrix[: self.outputs, : self.inputs]
 
 
 class CpuRunner:
@@ -78,10 +90,13 @@ class CpuRunner:
 
     def reserve(self, pages: int) -> None:
         self.cache: Any = _allocate(self.cpu, pages, *self.page_shape, dtype=torch.float32)
-        data = {key: stack.data for key, stack in self.weights.stacks.items()}  # type: ignore[attr-defined]
+        stacks: dict[str, Any] = self.weights.stacks
+        data = {key: stack.data for key, stack in stacks.items()}
         fields = vars(self.architecture) | {key: data.get(key) for key in (*NORMS, "final_norm")}
         for key in (*PROJECTIONS, "embedding", "head"):
-            fields[key] = SimpleNamespace(panels=data[key], bias=data.get(f"{key}_bias"))
+            fields[key] = SimpleNamespace(
+                panels=data[key], scales=stacks[key].scales, bias=data.get(f"{key}_bias")
+            )
         fields["windows"] = torch.tensor(self.architecture.windows, dtype=torch.int32, device=CPU)
         self.decoder = self.cpu.native.Decoder(
             SimpleNamespace(**fields, rotation=self.rotation, cache=self.cache)

@@ -41,7 +41,7 @@ class _Config(BaseModel):
     """Decides the held-out problems, the order of the others, and every sample."""
     device: str = "auto"
     """cpu, cuda, cuda:N, or auto."""
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    dtype: Literal["auto", "float32", "bfloat16", "int8"] = "auto"
     """The precision of generation. Trained weights are always float32."""
     cache_gib: float | None = Field(default=None, gt=0)
     """The most memory for the KV cache."""

@@ -1,0 +1,73 @@
+// What the tiles of every number format have in common.
+#pragma once
+
+#include "cpu/tile.h"
+
+namespace fastrl::FASTRL_ISA {
+
+using TileRows = std::make_integer_sequence<int, kTileRows>;
+
+// Calls Tile::run<rows>: a tile's sums stay in registers only if their number is known when compiling.
+template <class Tile, class... Args, int... R>
+FASTRL_INLINE void run_tile(std::integer_sequence<int, R...>, Index rows, const Product& product,
+                            Args... args) {
+  static constexpr void (*kTiles[])(const Product&, Args...) = {Tile::template run<R + 1>...};
+  kTiles[rows - 1](product, args...);
+}
+
+// Walks down a panel, asking for the memory ahead on the way.
+struct PanelReader {
+  const float* words;
+  Lookahead ahead;
+  Index asked = 0;
+
+  FASTRL_INLINE PanelReader(const Product& p, int rows) : words(p.b.data), ahead(p.ahead) {
+    for (int r = 0; r < rows; ++r)
+      for (int line = 0; line < kPanelWidth * 4; line += kCacheLine) prefetch(p.c[r], line);
+  }
+
+  FASTRL_INLINE Bits operator[](int vector) const { return load_bytes<Bits>(words + vector * kLanes); }
+
+  FASTRL_INLINE void next() {
+    // With few rows the product is bound by memory, and has the time to ask for every line.
+    FASTRL_UNROLL
+    for (int line = 0; line < kPanelWidth * 4; line += kCacheLine) prefetch(ahead.data, asked + line);
+    asked += ahead.step;
+    words += kPanelWidth;
+  }
+};
+
+// sums[r][v] = combine(sums[r][v], a(r), b(v)) over a whole tile.
+template <class Sum, int kRows, int kVectors, class A, class B, class Combine>
+FASTRL_INLINE void update(Sum (&sums)[kRows][kVectors], A a, B b, Combine combine) {
+  decltype(b(0)) row[kVectors];
+  FASTRL_UNROLL
+  for (int v = 0; v < kVectors; ++v) row[v] = b(v);
+  FASTRL_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    const auto x = a(r);
+    FASTRL_UNROLL
+    for (int v = 0; v < kVectors; ++v) sums[r][v] = combine(sums[r][v], x, row[v]);
+  }
+}
+
+struct MultiplyAdd {
+  FASTRL_INLINE Vec operator()(Vec sum, Vec a, Vec b) const { return sum + a * b; }
+};
+
+template <int kRows, int kVectors>
+FASTRL_INLINE void write_tile(const Vec (&sums)[kRows][kVectors], const Product& p, Index columns) {
+  const bool whole = columns == kVectors * kLanes;
+  alignas(kCacheLine) float ragged[kRows * kVectors * kLanes];
+  const Rows c = whole ? p.c : Rows{ragged, kVectors * kLanes}, addend = whole ? p.addend : Rows{};
+  FASTRL_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    FASTRL_UNROLL
+    for (int v = 0; v < kVectors; ++v)
+      store(c[r] + v * kLanes, addend.data ? sums[r][v] + load(addend[r] + v * kLanes) : sums[r][v]);
+  }
+  for (Index r = 0; r < kRows && !whole; ++r)
+    for (Index i = 0; i < columns; ++i) p.c[r][i] = c[r][i] + (p.addend.data ? p.addend[r][i] : 0.0f);
+}
+
+}  // namespace fastrl::FASTRL_ISA
