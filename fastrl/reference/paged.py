@@ -57,8 +57,8 @@ def paged_attention(
 
     Other slots and later table entries may hold anything. Padding rows give zeros.
 
-    `groups` and `shared_pages` change no result; they tell kernels what to read once. groups[g] is (first row,
-    row count), with a count from 0 (unused) to MAX_GROUP_ROWS. The rows of a group have the same
+    `groups` and `shared_pages` change no result; they tell kernels what to read once. groups[g] is (first
+    row, row count), with a count from 0 (unused) to MAX_GROUP_ROWS. The rows of a group have the same
     shared_pages[t], and that many leading pages in common, all full and wholly at or before each row's
     position. A row in no group has 0. Either one sequence's rows or one prompt's samples can form a group.
     """
