@@ -41,7 +41,7 @@ class GpuRunner:
         self.rotation = architecture.rotation(torch.arange(architecture.context, device=device))
 
         chosen = {
-            op: backends.choose(op, backend, self.rotation)
+            op: backends.choose(op, backend, torch.empty(0, dtype=dtype, device=device))
             for op in ("append_kv", "paged_attention", "sample")
         }
         self.kernels: dict[str, Any] = {

@@ -1,4 +1,4 @@
-"""Tiny problems on which a kernel is held to the reference: before its first use on a GPU, and by the doctor."""
+"""Tiny problems on which a kernel is held to the reference, by the doctor and before its first use on a GPU."""
 
 from collections.abc import Callable, Sequence
 

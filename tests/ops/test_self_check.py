@@ -1,0 +1,16 @@
+"""A right kernel must pass the check before its first use, or users would be sent to the fallback."""
+
+import pytest
+import torch
+
+from fastrl.ops import backends
+from fastrl.ops._self_check import PROBLEMS
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("op", PROBLEMS)
+def test_every_kernel_passes_its_self_check(target, op, dtype):
+    lacks = {"cpu": ("append_kv", "paged_attention"), "cuda": ("tree_attention",)}
+    if op in lacks.get(target.name, ()):
+        pytest.skip(f"{target.name} has no {op} kernel")
+    assert backends.self_check(op, target.name, torch.device(target.device), dtype) is None
