@@ -11,6 +11,7 @@ from fastrl import __version__
 COMMANDS = {
     "train": "improve a model by reinforcement learning",
     "eval": "measure accuracy, pass@k and lengths",
+    "bench": "time fastrl against its peers and the machine's limits",
     "doctor": "show which kernels run here, and check them",
 }
 USAGE = "\n".join(

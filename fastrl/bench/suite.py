@@ -1,0 +1,86 @@
+"""Every case, by name."""
+
+import fnmatch
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from fastrl.bench import logit_cases, token_cases
+from fastrl.bench.case import Case, Settings, skip
+
+VOCAB = 151936
+SMOKE_SIZES = {"batch": 2, "length": 4, "vocab": 100}
+
+
+class Recipe(NamedTuple):
+    group: str
+    make: Callable[..., Case]
+    sizes: dict[str, int]
+    grown: str | None = None  # the size that is ten times the base case's
+
+
+def _sizes(batch: int, length: int | None = None, vocab: int | None = None) -> dict[str, int]:
+    return {name: size for name, size in zip(SMOKE_SIZES, (batch, length, vocab), strict=True) if size}
+
+
+def _recipes() -> dict[str, Recipe]:
+    logprobs, linear = logit_cases.logprobs, logit_cases.linear_logprobs
+    logits, tokens = (_sizes(4, 128, VOCAB), _sizes(2, 16, 1024)), (_sizes(256, 4096), _sizes(8, 16))
+    ops: dict[str, tuple[Callable[..., Case], dict[str, int] | None, dict[str, int]]] = {
+        "logprobs": (logprobs, *logits),
+        "logprobs-bfloat16": (partial(logprobs, dtype=torch.bfloat16), *logits),
+        "logprobs-entropy": (partial(logprobs, entropy=True), *logits),
+        "logprobs-backward": (partial(logprobs, gradient=True), *logits),
+        "linear-logprobs": (linear, _sizes(16, 128, VOCAB), logits[1]),
+        "linear-logprobs-entropy": (partial(linear, entropy=True), None, logits[1]),
+        "gae": (token_cases.gae, *tokens),
+        "returns": (token_cases.discounted_returns, *tokens),
+        "ppo-loss": (token_cases.ppo_loss, *tokens),
+        "value-loss": (token_cases.value_loss, *tokens),
+        "sample": (logit_cases.sample, _sizes(64, vocab=VOCAB), _sizes(4, vocab=1024)),
+    }
+    recipes = {name: Recipe("ops", make, large) for name, (make, large, _) in ops.items() if large}
+    recipes |= {f"{name}-small": Recipe("small", make, small) for name, (make, _, small) in ops.items()}
+
+    bases = {
+        "logprobs-backward": _sizes(2, 128, 16384),
+        "linear-logprobs": _sizes(2, 64, 16384),
+        "gae": _sizes(128, 512),
+        "ppo-loss": _sizes(128, 2048),
+        "sample": _sizes(8, vocab=16384),
+    }
+    for name, sizes in bases.items():
+        recipes[f"scale-{name}"] = base = Recipe("scaling", recipes[name].make, sizes)
+        recipes |= {f"scale-{name}-10x-{size}": base._replace(grown=size) for size in sizes}
+    return recipes
+
+
+RECIPES = _recipes()
+
+
+def select(patterns: Sequence[str]) -> list[str]:
+    """The cases that these names, groups or wildcards mean; all of them for none."""
+    chosen = []
+    for pattern in patterns or ["*"]:
+        found = [n for n, r in RECIPES.items() if pattern == r.group or fnmatch.fnmatchcase(n, pattern)]
+        if not found:
+            raise ValueError(f"there is no case or group {pattern!r}: `fastrl bench --list` shows them")
+        chosen += found
+    return list(dict.fromkeys(chosen))
+
+
+def build(name: str, settings: Settings) -> Case:
+    recipe = RECIPES[name]
+    sizes = {size: SMOKE_SIZES[size] if settings.smoke else value for size, value in recipe.sizes.items()}
+    if recipe.grown:
+        sizes[recipe.grown] *= 10
+    torch.manual_seed(0)
+    case = recipe.make(settings, **sizes)
+    if recipe.group != "scaling":
+        return case
+    uncompiled = skip("compiling for each shape of the scaling cases would take minutes")
+    contenders = [replace(c, start=uncompiled) if c.role == "compiled" else c for c in case.contenders]
+    return replace(case, contenders=contenders, rounds=min(case.rounds, 5), patience=1)
