@@ -80,3 +80,36 @@ def logprobs(model, prompt, completion, temperature=1.0):
     ids = torch.tensor([[*prompt, *completion]], device=model.device)
     logits = model(input_ids=ids, use_cache=False).logits[0, len(prompt) - 1 : -1]
     return (logits.double() / temperature).log_softmax(1)
+
+
+def _rope(kind, **settings):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 100.0, "factor": 4.0, **settings}}
+
+
+_SLIDING = {"use_sliding_window": True, "sliding_window": 19}
+_ODD = {"hidden_size": 39, "intermediate_size": 53, "num_attention_heads": 3, "num_key_value_heads": 1}
+
+# Every feature of the native architectures: name -> arguments of `model`.
+VARIANTS = {
+    "llama": {},
+    "llama-tied": {"tie_word_embeddings": True},
+    "llama-biases": {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4},
+    "llama-odd-sizes": _ODD | {"head_dim": 6, "vocab_size": 271, "tie_word_embeddings": True},
+    "llama-linear-rope": _rope("linear"),
+    "llama-dynamic-rope": _rope("dynamic"),
+    "llama-llama3-rope": _rope(
+        "llama3", low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=64
+    ),
+    "qwen2": {"kind": "qwen2"},
+    "qwen2-yarn": {"kind": "qwen2", **_rope("yarn", original_max_position_embeddings=64)},
+    "qwen2-later-layers-slide": {"kind": "qwen2", **_SLIDING, "max_window_layers": 1},
+    "qwen3": {"kind": "qwen3", "head_dim": 64, "tie_word_embeddings": True},
+    "qwen3-odd-sizes": {"kind": "qwen3", **_ODD, "head_dim": 22, "attention_bias": True},
+    "qwen3-first-layer-slides": {
+        "kind": "qwen3",
+        **_SLIDING,
+        "layer_types": ["sliding_attention", "full_attention"],
+    },
+    "mistral": {"kind": "mistral", "head_dim": 16},
+    "mistral-sliding": {"kind": "mistral", "sliding_window": 5},
+}

@@ -3,7 +3,7 @@
 import itertools
 import os
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -12,7 +12,8 @@ from torch import Tensor
 from fastrl.engine import text
 from fastrl.engine.building import build_core, resolve_dtype
 from fastrl.engine.native_core import NativeCore
-from fastrl.engine.requests import Completion, Sample, SamplingParams, stream_seeds
+from fastrl.engine.requests import Completion, Draw, Sample, SamplingParams, stream_seeds
+from fastrl.engine.weights import WeightNames
 from fastrl.models.loading import Model, Tokenizer, load_model, load_tokenizer, resolve_device
 from fastrl.ops import _checks as check
 
@@ -20,7 +21,6 @@ from fastrl.ops import _checks as check
 class Engine:
     """Generates from its own copy of a transformers model's weights. Use it from one thread at a time."""
 
-    @torch.inference_mode(False)
     def __init__(
         self,
         model: Model,
@@ -31,9 +31,10 @@ class Engine:
         max_batch: int = 256,
         cache_bytes: int | None = None,
     ) -> None:
-        if not isinstance(model, torch.nn.Module):
+        if getattr(model, "generation_config", None) is None:
             raise TypeError(
-                "model must be a transformers model; for a name or a folder use Engine.from_pretrained"
+                f"model must be a causal language model from transformers, not {type(model).__name__}; "
+                "for a name or a folder use Engine.from_pretrained"
             )
         self.tokenizer = tokenizer
         self.device = model.device if device == "auto" else resolve_device(device)
@@ -41,21 +42,17 @@ class Engine:
         self.version = 0  # of the weights: update_weights counts it up
         self._max_batch = int(check.number("max_batch", max_batch, 1, 1 << 16))
         budget = None if cache_bytes is None else int(check.number("cache_bytes", cache_bytes, 1, 2**62))
-        self._core = build_core(model, self.dtype, self.device, self._max_batch, budget)
+        with torch.inference_mode(False):  # or the weights could not be updated outside it
+            self._core = build_core(model, self.dtype, self.device, self._max_batch, budget)
         self.native = isinstance(self._core, NativeCore)
 
         self._vocab = len(model.get_input_embeddings().weight)
         self._context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 1 << 20
         eos = [model.generation_config.eos_token_id, getattr(tokenizer, "eos_token_id", None)]
         self._eos = {token for ids in eos for token in (ids if isinstance(ids, list) else [ids])}
-        first_name: dict[int, str] = {}  # a tied tensor has two
-        self._tensors = {
-            name: (first_name.setdefault(id(tensor), name), tensor.shape)
-            for name, tensor in model.state_dict(keep_vars=True).items()
-        }
+        self._weight_names = WeightNames(model)
         self._ids = itertools.count()
-        self._unfinished: dict[int, set[Sample]] = {}
-        self._completions: dict[int, dict[int, Completion]] = {}
+        self._pending: dict[int, list[Sample]] = {}
 
     @classmethod
     def from_pretrained(
@@ -69,23 +66,23 @@ class Engine:
     ) -> "Engine":
         device = resolve_device(device)
         dtype = resolve_dtype(dtype, device)
-        model, tokenizer = load_model(name_or_folder, "auto"), load_tokenizer(name_or_folder)
+        # "auto" follows the config, which may name a narrower type than the file holds.
+        model = load_model(name_or_folder, torch.float32 if dtype == torch.float32 else "auto")
+        tokenizer = load_tokenizer(name_or_folder)
         return cls(model, tokenizer, dtype=dtype, device=device, max_batch=max_batch, cache_bytes=cache_bytes)
 
     def generate(
-        self, prompts: Sequence[Any], params: SamplingParams | None = None
+        self, prompts: Iterable[Any], params: SamplingParams | None = None
     ) -> list[list[Completion]]:
         """`params.n` completions of each prompt: a string, a list of chat messages or a list of token ids."""
-        if self._unfinished:
+        if self._pending:
             raise RuntimeError(
                 "generate cannot run while submitted requests are unfinished: step or cancel them"
             )
-        params = params or SamplingParams()
-        if isinstance(prompts, str) or (len(prompts) > 0 and isinstance(next(iter(prompts)), Mapping)):
-            prompts = [prompts]
+        params = self._checked(params)
         requests, seen, results = [], Counter[tuple[int, ...]](), {}
         try:
-            for index, prompt in enumerate(prompts):
+            for index, prompt in enumerate(text.as_batch(prompts)):
                 try:
                     ids = self.encode(prompt)
                     # A repeated prompt gets further samples, and not the same ones again.
@@ -93,11 +90,10 @@ class Engine:
                 except (TypeError, ValueError) as error:
                     raise type(error)(f"prompt {index}: {error}") from None
                 seen[tuple(ids)] += params.n
-            while self._unfinished:
+            while self._pending:
                 results.update(self.step())
         finally:
-            if self._unfinished:
-                self.cancel(*self._unfinished)
+            self.cancel(*self._pending)
         return [results[request] for request in requests]
 
     def encode(self, prompt: Any) -> list[int]:
@@ -106,24 +102,29 @@ class Engine:
 
     def submit(self, prompt: Any, params: SamplingParams | None = None) -> int:
         """Queues one prompt, and returns the id under which `step` will give its completions."""
-        return self._submit(self.encode(prompt), params or SamplingParams(), first=0)
+        return self._submit(self.encode(prompt), self._checked(params), first=0)
 
-    def _submit(self, ids: list[int], params: SamplingParams, first: int) -> int:
+    def _checked(self, params: SamplingParams | None) -> SamplingParams:
+        params = SamplingParams() if params is None else params
         if not isinstance(params, SamplingParams):
             raise TypeError(f"params must be a SamplingParams, not {type(params).__name__}")
         if params.stop and self.tokenizer is None:
             raise ValueError("stop strings need a tokenizer, and this model has none")
+        text.check_ids(params.stop_token_ids, self._vocab, "stop token id")
+        return params
+
+    def _submit(self, ids: list[int], params: SamplingParams, first: int) -> int:
         limit = min(len(ids) + params.max_tokens, self._context)
         if limit > self._core.capacity:
             raise ValueError(
-                f"the prompt and max_tokens come to {limit} tokens, but the cache holds {self._core.capacity}: "
-                "raise cache_bytes or lower max_tokens"
+                f"the prompt and max_tokens come to {limit} tokens, but the cache holds "
+                f"{self._core.capacity}: raise cache_bytes or lower max_tokens"
             )
         request = next(self._ids)
         seed = int(torch.randint(1 << 62, (), device="cpu")) if params.seed is None else params.seed
         streams = stream_seeds(seed, ids, first, params.n)
         samples = [Sample(request, i, params, stream, list(ids), limit) for i, stream in enumerate(streams)]
-        self._unfinished[request], self._completions[request] = set(samples), {}
+        self._pending[request] = samples
         for start in range(0, params.n, self._max_batch):
             samples[start].forks = samples[start + 1 : start + self._max_batch]
             self._core.add(samples[start])
@@ -133,74 +134,69 @@ class Engine:
     @torch.no_grad()
     def step(self) -> dict[int, list[Completion]]:
         """Advances the running requests by a token, and returns the completions of those that finished."""
-        if not self._unfinished:
+        if not self._pending:
             return {}
+        before: list[tuple[Sample, int, list[Sample]]] = []
         try:
-            return self._step()
-        except BaseException:
-            self._restart()  # the cache may be half written
+            draws = self._core.step()
+            before = [(sample, len(sample.tokens), self._pending[sample.request]) for sample, _, _ in draws]
+            return self._record(draws)
+        except BaseException:  # Ctrl-C can land anywhere: undo the step, and distrust the cache
+            for sample, length, group in before:
+                sample.rewind(length)
+                self._pending[sample.request] = group
+            self._restart()
             raise
 
-    def _step(self) -> dict[int, list[Completion]]:
-        draws = self._core.step()
-        if any(token < 0 for _, token, _ in draws):
-            raise FloatingPointError(
-                "the model's logits hold NaN or infinity: its weights are probably broken"
-            )
-        done, finished = set(), {}
+    def _record(self, draws: list[Draw]) -> dict[int, list[Completion]]:
+        done = set()
         for sample, token, logp in draws:
+            if token < 0:
+                raise FloatingPointError(
+                    f"the model's logits for request {sample.request} hold NaN or infinity: "
+                    "its weights are probably broken"
+                )
             sample.tokens.append(token)
             sample.logprobs.append(logp)
-            if completion := self._completion(sample):
+            sample.completion = self._completion(sample)
+            if sample.completion:
                 done.add(sample)
-                self._completions[sample.request][sample.index] = completion
-                self._unfinished[sample.request].remove(sample)
-                if not self._unfinished[sample.request]:
-                    del self._unfinished[sample.request]
-                    finished[sample.request] = [
-                        c for _, c in sorted(self._completions.pop(sample.request).items())
-                    ]
         if done:
             self._core.remove(done)
-        return finished
+        return {
+            request: [sample.completion for sample in self._pending.pop(request) if sample.completion]
+            for request in sorted({sample.request for sample in done})
+            if all(sample.completion for sample in self._pending[request])
+        }
 
     def _completion(self, sample: Sample) -> Completion | None:
-        params, last, start = sample.params, sample.tokens[-1], len(sample.tokens) - len(sample.logprobs)
+        params, last, start = sample.params, sample.tokens[-1], sample.prompt_length
         by_token = last in params.stop_token_ids or (last in self._eos and not params.ignore_eos)
-        stopped = by_token or (
-            params.stop and text.ends_at_stop(sample.tokens[start:], params.stop, self.tokenizer)
-        )
-        if not stopped and len(sample.tokens) < sample.limit:
+        by_string = params.stop and text.ends_at_stop(sample.tokens[start:], params.stop, self.tokenizer)
+        if not (by_token or by_string) and len(sample.tokens) < sample.limit:
             return None
         drawn = sample.tokens[start:]
-        words = text.decode(drawn[:-1] if by_token else drawn, params.stop, self.tokenizer)
-        return Completion(
-            drawn, sample.logprobs, words, "stop" if stopped else "length", sample.tokens[:start]
+        words = text.decode(
+            drawn[:-1] if by_token else drawn, params.stop if by_string else (), self.tokenizer
         )
+        reason = "stop" if by_token or by_string else "length"
+        return Completion(drawn, sample.logprobs, words, reason, sample.tokens[:start])
 
     def _restart(self) -> None:
         self._core.clear()
-        for samples in self._unfinished.values():
-            for sample in sorted(samples, key=lambda sample: sample.index):
-                sample.forks = []
-                self._core.add(sample)
+        for _, samples in sorted(self._pending.items()):
+            for sample in samples:
+                if not sample.completion:
+                    sample.forks = []
+                    self._core.add(sample)
 
     def cancel(self, *requests: int) -> None:
         """Drops these requests and frees their pages. Ids that are not pending are ignored."""
-        self._core.remove({sample for request in requests for sample in self._unfinished.pop(request, ())})
-        for request in requests:
-            self._completions.pop(request, None)
+        self._core.remove({sample for request in requests for sample in self._pending.pop(request, ())})
 
     def update_weights(self, named_tensors: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]) -> None:
         """Copies in some or all weights, by their transformers names, and drops what the old ones cached."""
-        tensors = {}
-        for name, tensor in dict(named_tensors).items():
-            if name not in self._tensors:
-                raise ValueError(f"the model has no weight named {name!r}")
-            own_name, shape = self._tensors[name]
-            check.tensor(name, tensor, check.NUMBERS, shape)
-            if name == own_name or own_name not in tensors:
-                tensors[own_name] = tensor
+        tensors = self._weight_names.checked(dict(named_tensors))
         self._core.reset()
         self._core.load(tensors)
         self.version += 1

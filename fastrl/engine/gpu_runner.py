@@ -47,9 +47,9 @@ class GpuRunner:
         self.kernels: dict[str, Any] = {
             op: getattr(backends.kernels(name), op) for op, name in chosen.items()
         }
-        self.capturable = (
-            device.type == "cuda" and "reference" not in chosen.values()
-        )  # which reads to the host
+        # The reference reads tensors back to the host, which a graph cannot hold.
+        capturable = device.type == "cuda" and "reference" not in chosen.values()
+        self.graphs = Graphs(device) if capturable else None
         self.release()
 
     def default_budget(self) -> int:
@@ -57,10 +57,11 @@ class GpuRunner:
 
     def reserve(self, pages: int) -> None:
         shape = (len(self.architecture.windows), 2, pages, *self.page_shape)
-        self.cache: Any = torch.empty(shape, dtype=self.dtype, device=self.device)
-        # Graphs hold the cache's address. After a release, torch usually hands the same block back.
-        if self.capturable and getattr(self, "_captured_at", None) != self.cache.data_ptr():
-            self._captured_at, self.graphs = self.cache.data_ptr(), Graphs(self._forward, self.device)
+        self.cache: Any = (
+            self.graphs.allocate_cache(shape, self.dtype)
+            if self.graphs
+            else torch.empty(shape, dtype=self.dtype, device=self.device)
+        )
 
     def release(self) -> None:
         self.cache = None
@@ -70,14 +71,13 @@ class GpuRunner:
             sources, copies = torch.tensor(plan.copies, device=self.device).T
             self.cache[:, :, copies] = self.cache[:, :, sources]
         draws = len(plan.draws)
+        decoding = plan.rows == len(plan.spans) == draws
+        step = GpuStep.of(plan, padded_rows=bucket(draws) if decoding else 0)
         with torch.autocast(self.device.type, enabled=False):
-            if plan.rows == len(plan.spans) == draws:  # decoding only
-                step = GpuStep.of(plan, padded_rows=bucket(draws))
-                tokens, logp = (
-                    self.graphs.run(step) if self.capturable else self._forward(step.to(self.device))
-                )
+            if decoding and self.graphs:
+                tokens, logp = self.graphs.run(self._forward, step)
             else:
-                tokens, logp = self._forward(GpuStep.of(plan).to(self.device))
+                tokens, logp = self._forward(step.to(self.device))
         return tokens[:draws].tolist(), logp[:draws].tolist()
 
     def _forward(self, step: GpuStep) -> tuple[Tensor, Tensor]:

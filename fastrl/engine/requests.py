@@ -1,9 +1,10 @@
 """What is asked of the engine, and what comes back."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
+from typing import Any
 
 from fastrl.ops import _checks as check
 from fastrl.ops._sample import LIMITS
@@ -31,14 +32,21 @@ class SamplingParams:
         check.number("max_tokens", self.max_tokens, 1)
         for name, limits in LIMITS.items():
             check.number(name, getattr(self, name), *limits)
-        stop = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
+        stop = _several(self.stop)
         if not all(isinstance(text, str) and text for text in stop):
             raise ValueError(f"stop must hold strings that are not empty, not {self.stop!r}")
-        stop_token_ids = tuple(self.stop_token_ids or ())
+        stop_token_ids = _several(self.stop_token_ids)
         if not all(isinstance(token, Integral) for token in stop_token_ids):
             raise TypeError(f"stop_token_ids must hold integers, not {self.stop_token_ids!r}")
         object.__setattr__(self, "stop", stop)
         object.__setattr__(self, "stop_token_ids", stop_token_ids)
+
+
+def _several(value: Any) -> tuple[Any, ...]:
+    """None, one value or many, as a tuple."""
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        return tuple(value)
+    return () if value is None else (value,)
 
 
 @dataclass(frozen=True)
@@ -60,13 +68,23 @@ class Sample:
     seed: int
     tokens: list[int]  # the prompt, then what has been drawn
     limit: int  # on len(tokens)
+    prompt_length: int = field(init=False)
     logprobs: list[float] = field(default_factory=list)
+    completion: Completion | None = None
 
     # The scheduler's part. Samples of one prompt wait in `forks` while the first computes that prompt.
     forks: list["Sample"] = field(default_factory=list)
     pages: list[int] = field(default_factory=list)
     computed: int = 0  # tokens whose keys and values are in the cache
     prefix: int = 0  # the cache's name for the full pages among them
+
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.tokens)
+
+    def rewind(self, length: int) -> None:
+        """Takes back what was drawn after the first `length` tokens."""
+        del self.tokens[length:], self.logprobs[length - self.prompt_length :]
+        self.completion = None
 
     @property
     def settings(self) -> tuple[float, float, float, float]:

@@ -1,12 +1,20 @@
 """Between text and token ids, at the engine's edges."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
 from fastrl.models.loading import Tokenizer
 
 _MAX_CHARACTERS_PER_TOKEN = 256  # lets a huge prompt be refused without tokenising it
+
+
+def as_batch(prompts: Iterable[Any]) -> list[Any]:
+    """A lone string or conversation is a batch of one."""
+    if isinstance(prompts, Mapping) or not isinstance(prompts, Iterable):
+        raise TypeError(f"prompts must be a list of prompts, not {type(prompts).__name__}")
+    batch = [prompts] if isinstance(prompts, str) else list(prompts)
+    return [batch] if batch and isinstance(batch[0], Mapping) else batch
 
 
 def encode(prompt: Any, tokenizer: Tokenizer | None, vocab: int, context: int) -> list[int]:
@@ -33,12 +41,16 @@ def encode(prompt: Any, tokenizer: Tokenizer | None, vocab: int, context: int) -
         raise ValueError(
             f"the prompt is too long: {len(prompt)} tokens leave no room in a context of {context}"
         )
-    for token in prompt:
-        if not isinstance(token, (int, Integral)):
-            raise TypeError(f"token ids must be integers, not {token!r}")
-        if not 0 <= int(token) < vocab:
-            raise ValueError(f"token id {token} is outside the vocabulary [0, {vocab})")
+    check_ids(prompt, vocab, "token id")
     return [int(token) for token in prompt]
+
+
+def check_ids(tokens: Iterable[Any], vocab: int, what: str) -> None:
+    for token in tokens:
+        if not isinstance(token, (int, Integral)) or isinstance(token, bool):
+            raise TypeError(f"a {what} must be an integer, not {token!r:.80}")
+        if not 0 <= int(token) < vocab:
+            raise ValueError(f"{what} {token} is outside the vocabulary [0, {vocab})")
 
 
 def _render(messages: Sequence[Any], tokenizer: Tokenizer) -> str:

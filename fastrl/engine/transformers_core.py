@@ -31,8 +31,12 @@ class TransformersCore:
         self.model, self.max_batch = model, max_batch
         self.waiting: deque[Sample] = deque()
         self.cohorts: list[Cohort] = []
-        trims = "logits_to_keep" in inspect.signature(model.forward).parameters
-        self.options = {"use_cache": True} | ({"logits_to_keep": 1} if trims else {})
+        accepted = inspect.signature(model.forward).parameters
+        # A forward swallows a keyword that it does not know, and would then forget the context.
+        self.cache_name = next((name for name in ("cache", "past_key_values") if name in accepted), None)
+        self.options: dict[str, Any] = {"use_cache": self.cache_name is not None}
+        if "logits_to_keep" in accepted:
+            self.options["logits_to_keep"] = 1
 
     def add(self, sample: Sample) -> None:
         self.waiting += [sample, *sample.forks]
@@ -65,13 +69,15 @@ class TransformersCore:
         return list(zip(samples, tokens.tolist(), logp.tolist(), strict=True))
 
     def _logits(self, cohort: Cohort) -> Tensor:
-        cached = {} if cohort.cache is None else {"past_key_values": cohort.cache}
-        ids = torch.tensor(
-            [s.tokens[-1:] if cached else s.tokens for s in cohort.samples], device=self.model.device
-        )
-        mask = ids.new_ones(len(ids), len(cohort.samples[0].tokens))
-        output = self.model(input_ids=ids, attention_mask=mask, **cached, **self.options)
-        cache = getattr(output, "past_key_values", None)
+        rows = [sample.tokens if cohort.cache is None else sample.tokens[-1:] for sample in cohort.samples]
+        ids = torch.tensor(rows, device=self.model.device)
+        if cohort.cache is None:  # without a mask, some models take a padding id for padding
+            context = {"attention_mask": torch.ones_like(ids)}
+        else:
+            context = {str(self.cache_name): cohort.cache}
+        with torch.autocast(ids.device.type, enabled=False):
+            output = self.model(input_ids=ids, return_dict=True, **context, **self.options)
+        cache = output.get(self.cache_name)
         cohort.cache = cache if hasattr(cache, "reorder_cache") else None  # or compute it all again each step
         return output.logits[:, -1]
 

@@ -7,8 +7,36 @@ import torch
 from torch import Tensor
 
 from fastrl.models.architecture import NORMS, PROJECTIONS, Architecture
+from fastrl.models.loading import Model
+from fastrl.ops import _checks as check
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
+class WeightNames:
+    """What an update may hold. It is checked whole first, so that a bad one changes nothing."""
+
+    def __init__(self, model: Model) -> None:
+        first_name: dict[int, str] = {}  # a tied tensor has two
+        self._expected = {
+            name: (first_name.setdefault(id(tensor), name), tensor.shape, tensor.is_floating_point())
+            for name, tensor in model.state_dict(keep_vars=True).items()
+        }
+
+    def checked(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The same tensors, with a tied one once and under its first name."""
+        result: dict[str, Tensor] = {}
+        for name, tensor in tensors.items():
+            if name not in self._expected:
+                raise ValueError(f"the model has no weight named {name!r}")
+            first_name, shape, floating = self._expected[name]
+            check.tensor(name, tensor, check.FLOATS if floating else check.NUMBERS, shape)
+            if tensor.is_meta:
+                raise ValueError(f"{name} is on the meta device, so it has no values")
+            twin = result.setdefault(first_name, tensor)
+            if twin.data_ptr() != tensor.data_ptr() and not torch.equal(twin, tensor.to(twin)):
+                raise ValueError(f"{first_name} is tied in this model, but its names have different values")
+        return result
 
 
 class Stack(Protocol):
@@ -70,4 +98,8 @@ class Weights:
                     current = stack.read(layer).split([self._shapes[name][0] for name in names])
                     parts = [tensors.get(name, old).to(old) for name, old in zip(names, current, strict=True)]
                 if parts:
-                    stack.write(layer, torch.cat(parts) if len(parts) > 1 else parts[0])
+                    stack.write(layer, _join(parts))
+
+
+def _join(parts: list[Tensor]) -> Tensor:
+    return torch.cat([part.to(parts[0].device) for part in parts]) if len(parts) > 1 else parts[0]

@@ -40,6 +40,8 @@ def why_not_native(model: Model) -> str | None:
     plain = all(type(linear) is torch.nn.Linear for linear in linears)
     if not plain or type(model.model.embed_tokens) is not torch.nn.Embedding:
         return "some of its layers are quantised or wrapped"
+    if model.lm_head.bias is not None:
+        return "its output layer has a bias"
     return None
 
 

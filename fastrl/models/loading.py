@@ -30,7 +30,17 @@ def load_model(name: str | os.PathLike[str], dtype: torch.dtype | str) -> Model:
 
     with _explained("model", name):
         model, report = AutoModelForCausalLM.from_pretrained(
-            name, dtype=dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+            name,
+            dtype=dtype,
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+        )
+    if mismatched := sorted(report["mismatched_keys"]):  # transformers' own error does not say which
+        key, stored, expected = mismatched[0]
+        raise ValueError(
+            f"model {str(name)!r} has {key} of shape {list(stored)}, but its config needs {list(expected)}"
         )
     if missing := sorted(report["missing_keys"]):
         raise ValueError(f"model {str(name)!r} lacks {len(missing)} of its weights, such as {missing[0]}")

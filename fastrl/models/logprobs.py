@@ -9,6 +9,7 @@ from fastrl.models.architecture import Architecture, why_not_native
 from fastrl.models.cpu_layer import cpu_layer
 from fastrl.models.layer import Tree, portable_layer
 from fastrl.models.loading import Model
+from fastrl.ops import _checks as check
 from fastrl.reference.layers import rms_norm
 from fastrl.types import PackedBatch
 
@@ -20,6 +21,8 @@ def packed_logprobs(
 
     Differentiable in the parameters of the transformers model, with dropout off for native architectures.
     """
+    if batch.tokens.is_cpu:  # elsewhere the check would stall the device
+        check.token_ids(batch.tokens, len(model.get_input_embeddings().weight))
     score = _through_transformers if why_not_native(model) else _natively
     live = batch.layout >= 0
     results = score(model, batch, temperature, with_entropy)
@@ -36,7 +39,8 @@ def _natively(model: Model, batch: PackedBatch, temperature: float, with_entropy
     tree = Tree(batch.positions, batch.subtree_end, shape.rotation(batch.positions))
     fused = head.is_cpu and head.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     # A tied matrix gets a dense gradient from the output layer anyway; a second one would only cost memory.
-    x = functional.embedding(batch.tokens, body.embed_tokens.weight, sparse=shape.tied and fused)
+    table = body.embed_tokens
+    x = functional.embedding(batch.tokens, table.weight, table.padding_idx, sparse=shape.tied and fused)
     for layer, window in zip(body.layers, shape.windows, strict=True):
         x = (cpu_layer if fused else portable_layer)(x, layer, shape, tree, window)
     x = rms_norm(_take(x, batch.target_rows), body.norm.weight, shape.eps)

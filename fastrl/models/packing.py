@@ -1,5 +1,6 @@
 """Lays sequences out as a forest, in batches of bounded size."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -17,8 +18,8 @@ def pack(
     A group stays together if it fits, so its prompt is computed once. Episodes with no action are left out.
     """
     actions = [trajectory.actions for trajectory in trajectories]
-    if any(positions and positions[0] < 1 for positions in actions):
-        raise ValueError("a trajectory begins with an action; at least one prompt token must come first")
+    for index, trajectory in enumerate(trajectories):
+        _check(index, trajectory)
     # Nothing is predicted from the last action or after it.
     inputs = {
         i: trajectories[i].token_ids[: positions[-1]] for i, positions in enumerate(actions) if positions
@@ -44,6 +45,18 @@ def pack(
             members += part
     if members:
         yield _forest(trajectories, members, device)
+
+
+def _check(index: int, trajectory: Trajectory) -> None:
+    bounds = [bound for turn in trajectory.turns for bound in (turn.start, turn.end)]
+    if bounds and bounds[0] < 1:
+        raise ValueError(f"trajectory {index} begins with an action; a prompt token must come first")
+    if any(a > b for a, b in itertools.pairwise([*bounds, len(trajectory.token_ids)])):
+        raise ValueError(
+            f"the turns of trajectory {index} overlap, are out of order or reach past its tokens"
+        )
+    if (lowest := min(trajectory.token_ids, default=0)) < 0:
+        raise ValueError(f"trajectory {index} holds the negative token id {lowest}")
 
 
 def _common(a: list[int], b: list[int]) -> int:

@@ -1,0 +1,150 @@
+import json
+
+import pytest
+import tiny
+import torch
+from engine.helpers import assert_matches, build, params, record_plans
+from transformers import AutoModelForCausalLM
+
+from fastrl import Engine
+
+
+@pytest.mark.parametrize("variant", tiny.VARIANTS)
+def test_logprobs_and_greedy_output(variant, cpu_level):
+    model = tiny.model(**tiny.VARIANTS[variant])
+    engine, prompts = build(model), tiny.prompts(1, 16, 45)
+    assert engine.native
+    assert_matches(model, engine.generate(prompts, params(n=2, max_tokens=20)))
+    assert_matches(model, engine.generate(prompts, params(temperature=0, max_tokens=20)), greedy=True)
+
+
+@pytest.mark.parametrize("variant", ["llama-odd-sizes", "qwen2", "qwen3-odd-sizes", "mistral-sliding"])
+def test_bfloat16(variant, cpu_level):
+    model = tiny.model(**tiny.VARIANTS[variant])
+    engine = build(model, dtype="bfloat16")
+    assert engine.dtype == torch.bfloat16
+    assert_matches(model, engine.generate(tiny.prompts(3, 37), params(n=2)), atol=0.1)
+
+
+def test_a_half_precision_model_keeps_exact_rope_frequencies():
+    halved, exact = tiny.model().bfloat16(), tiny.model()
+    exact.load_state_dict(halved.state_dict())
+    assert_matches(exact, build(halved, dtype="float32").generate(tiny.prompts(200), params()))
+
+
+@pytest.mark.parametrize("rows", [1, 2, 3, 5, 7, 13, 16, 17, 33, 128, 131])
+def test_batch_sizes(rows, cpu_level):
+    model = tiny.model(**tiny.VARIANTS["llama-odd-sizes"])
+    prompts = tiny.prompts(*[5] * rows)
+    completions = [group[0] for group in build(model).generate(prompts, params(max_tokens=3))]
+    ids = torch.tensor([c.prompt_token_ids + c.token_ids for c in completions])
+    assert ids[:, :5].tolist() == prompts
+    expected = model(ids).logits[:, 4:-1].log_softmax(2).gather(2, ids[:, 5:, None])[..., 0]
+    torch.testing.assert_close(torch.tensor([c.logprobs for c in completions]), expected, atol=2e-5, rtol=0)
+
+
+def test_a_prompt_longer_than_one_prefill_chunk(cpu_level):
+    model = tiny.model(max_position_embeddings=4096)
+    engine = build(model)
+    plans = record_plans(engine)
+    groups = engine.generate(tiny.prompts(7, engine._core.runner.max_rows + 50, 9), params(n=2, max_tokens=3))
+    assert max(plan.rows for plan in plans) == engine._core.runner.max_rows
+    assert_matches(model, groups, atol=1e-4)
+
+
+def test_sampler_scores_at_the_temperature_it_draws_at_and_before_filters():
+    model = tiny.model()
+    groups = build(model).generate(tiny.prompts(9), params(n=4, temperature=0.5, top_k=3))
+    assert_matches(model, groups, temperature=0.5, atol=4e-5)
+    for completion in groups[0]:
+        best = tiny.logprobs(model, completion.prompt_token_ids, completion.token_ids).topk(3).indices
+        assert (best == torch.tensor(completion.token_ids)[:, None]).any(1).all()
+
+
+@pytest.mark.parametrize("kind", tiny.NATIVE)
+def test_sharded_folder_and_chat_prompt(kind, tmp_path):
+    tiny.save(tmp_path, kind, max_shard_size="30KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 2
+    engine = Engine.from_pretrained(tmp_path, device="cpu")
+    groups = engine.generate([[{"role": "user", "content": "hi"}], "the end"], params())
+    assert [engine.tokenizer.decode(group[0].prompt_token_ids) for group in groups] == [
+        "<start>user\nhi<end>\n<start>assistant\n",
+        "the end",
+    ]
+    assert_matches(tiny.model(kind), groups)
+
+
+def test_float32_weights_are_not_rounded_to_the_type_that_the_config_names(tmp_path):
+    config = tiny.save(tmp_path) / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"dtype": "bfloat16"}))
+    engine = Engine.from_pretrained(tmp_path, "float32", "cpu")
+    assert_matches(tiny.model(), engine.generate(tiny.prompts(9), params()))
+
+
+@pytest.mark.parametrize("kind", tiny.FALLBACK)
+def test_fallback_says_so_and_matches(kind):
+    model = tiny.model(kind)
+    with pytest.warns(RuntimeWarning, match=f"transformers fallback: {type(model).__name__}") as caught:
+        engine = Engine(model, max_batch=4)
+    assert not engine.native
+    assert caught[0].filename == __file__
+    # Samples leave at different times, and others take their place.
+    stopping = params(n=3, max_tokens=10, stop_token_ids=range(100, 140))
+    groups = engine.generate(tiny.prompts(1, 12, 12), stopping)
+    assert len({len(completion.token_ids) for group in groups for completion in group}) > 2
+    assert_matches(model, groups, atol=1e-4)
+    assert_matches(model, engine.generate(tiny.prompts(5), params(temperature=0)), atol=1e-4, greedy=True)
+
+
+@pytest.mark.parametrize("kind", tiny.FALLBACK)
+def test_fallback_in_bfloat16(kind):
+    model = tiny.model(kind)
+    assert_matches(model, build(model, dtype="bfloat16").generate(tiny.prompts(9), params()), atol=0.2)
+    assert model.dtype == torch.float32
+
+
+def with_biased_head():
+    model = tiny.model()
+    model.lm_head = torch.nn.Linear(32, tiny.VOCAB)
+    return model
+
+
+def with_wrapped_layer():
+    model = tiny.model()
+    mlp = model.model.layers[1].mlp
+    mlp.up_proj = torch.nn.Sequential(mlp.up_proj, torch.nn.Tanh())
+    return model
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda: tiny.model(hidden_act="gelu"), "gelu"),
+        (with_biased_head, "bias"),
+        (with_wrapped_layer, "wrapped"),
+    ],
+)
+def test_an_altered_llama_falls_back(make, reason):
+    model = make()
+    with pytest.warns(RuntimeWarning, match=reason):
+        engine = Engine(model)
+    assert_matches(model, engine.generate(tiny.prompts(9), params()))
+
+
+@pytest.mark.filterwarnings("ignore:fastrl. using the slower")
+@pytest.mark.parametrize(
+    ("name", "native"), [("HuggingFaceTB/SmolLM2-135M-Instruct", True), ("distilgpt2", False)]
+)
+def test_real_model(name, native):
+    try:
+        engine = Engine.from_pretrained(name, "float32", "cpu")
+    except OSError as error:
+        pytest.skip(str(error))
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, local_files_only=True)
+    assert engine.native == native
+    question = "What is the capital of France?"
+    prompts = [[{"role": "user", "content": question}] if native else question]
+    assert_matches(
+        model, engine.generate(prompts, params(temperature=0, max_tokens=4)), atol=3e-4, greedy=True
+    )
+    assert_matches(model, engine.generate(prompts, params(max_tokens=4)), atol=3e-4)
