@@ -140,14 +140,18 @@ FASTRL_INLINE void transpose(Vec (&rows)[kLanes]) {
 
 // 2^t for t < 127, to 2e-7. Results under 2^-100 are 0, which keeps slow denormals out of later products.
 FASTRL_INLINE Vec exp2(Vec t) {
+#ifdef __AVX512F__
+  const Vec f = _mm512_maskz_reduce_ps(0xffff, t, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);  // t - floor(t)
+  const Vec power =
+      1.0f +
+      f * (0.6931513f + f * (0.24016444f + f * (0.055799913f + f * (0.009017029f + f * 0.0018671305f))));
+  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(t, splat(-100.0f), _CMP_NLT_UQ), power, t);
+#else
   constexpr float kRounder = 12582912.0f;  // 1.5 * 2^23: adding it leaves the nearest integer in the low bits
-  const Vec shifted = t + kRounder, whole = shifted - kRounder, f = t - whole;
+  const Vec shifted = t + kRounder, f = t - (shifted - kRounder);
   const Vec power =
       1.0f +
       f * (0.6931470f + f * (0.24022242f + f * (0.055507336f + f * (0.009671513f + f * 0.0013264727f))));
-#ifdef __AVX512F__
-  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(t, splat(-100.0f), _CMP_NLT_UQ), power, whole);
-#else
   return t < -100.0f ? Vec{} : power * (Vec)(((Bits)shifted + 127) << 23);
 #endif
 }

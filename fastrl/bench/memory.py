@@ -4,9 +4,12 @@ import contextlib
 import ctypes
 from pathlib import Path
 
+from fastrl.ops import _buffers
+
 
 def return_freed() -> None:
     """Hands the allocator's spare pages back, so that reusing them counts as growth."""
+    _buffers.drop_spare()
     with contextlib.suppress(AttributeError):  # only glibc has it
         ctypes.CDLL(None).malloc_trim(0)
 

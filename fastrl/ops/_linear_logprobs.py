@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from fastrl.ops import _buffers, backends
 from fastrl.ops import _checks as check
-from fastrl.ops import backends
 from fastrl.ops._library import define
 from fastrl.ops._logprobs import inverse_temperature
 from fastrl.reference import logprobs as reference
@@ -117,7 +117,7 @@ def _forward(
 def _gradient_buffers(hidden: Tensor, weight: Tensor, needed: list[bool]) -> tuple[Tensor, Tensor, Tensor]:
     shapes = (hidden.shape, weight.shape, weight.shape[:1])
     a, b, c = (
-        hidden.new_empty(shape if wanted else (0,), dtype=torch.float32)
+        _buffers.empty(hidden, shape if wanted else (0,), torch.float32)
         for shape, wanted in zip(shapes, needed, strict=True)
     )
     return a, b, c

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastrl.ops import _buffers, backends
 from fastrl.ops import _checks as check
-from fastrl.ops import backends
 from fastrl.ops._library import define
 from fastrl.reference import logprobs as reference
 
@@ -82,7 +82,7 @@ def _gradient(
     scale: float,
     backend: str,
 ) -> Tensor:
-    grad = logits.new_empty(logits.shape)
+    grad = _buffers.empty(logits, logits.shape, logits.dtype)
     per_row = (x if x is None else x.contiguous() for x in (tokens, entropy, stats, grad_logp, grad_entropy))
     for slab in _slabs(logits, *per_row, grad):
         backends.kernels(backend).logprobs_backward(*slab, scale, 0.0)

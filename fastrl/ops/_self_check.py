@@ -1,4 +1,4 @@
-"""Tiny problems on which a kernel is held to the reference, by the doctor and before its first use on a GPU."""
+"""Tiny problems that hold a kernel to the reference, for the doctor and before its first use on a GPU."""
 
 from collections.abc import Callable, Sequence
 

@@ -47,6 +47,7 @@ class Kernels(Protocol):
         """`grad` has the dtype and size of `logits` and is contiguous; it may be `logits` itself.
 
         A row whose token is -100, or whose upstream gradients are 0, gets zeros whatever its logits hold.
+        The gradient of a row whose `logp` is NaN is otherwise unspecified.
         """
 
     def linear_logprobs_forward(
