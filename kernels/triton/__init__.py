@@ -4,5 +4,5 @@ Kernel parameters carry no annotation but `tl.constexpr`, since Triton reads one
 compiled anew for each integer argument that becomes 1 or a multiple of 16, so sizes that change from call to
 call opt out, unless vector loads depend on them.
 
-A scalar condition joins a block of them through `tl.where`, because the interpreter mistypes `scalar & block`.
+A scalar condition joins a block of them through `tl.where`: the interpreter mistypes `scalar & block`.
 """

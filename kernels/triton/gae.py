@@ -35,7 +35,7 @@ def _gae_kernel(
     carry = tl.full((), 0.0, tl.float32) if bootstrap is None else tl.load(bootstrap + row)
     for done in range(0, length, BLOCK):
         steps = length - 1 - done - lanes
-        at, inside = row * length + steps, steps >= 0
+        at, inside = (row + 1) * length - 1 - done - lanes, steps >= 0
         # Each lane holds the map of the step after its own, which makes the scan exclusive.
         acts, ends, reward, value = _load_steps(
             rewards, values, mask, dones, at + 1, inside & (steps + 1 < length)

@@ -22,7 +22,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> No
             kernel[grid](*args, **options)
         return
     with torch.cuda.device(args[0].get_device()):
-        kernel[grid](*args, **options)
+        kernel[grid](*args, **options, enable_fp_fusion=True)  # not the default from Triton 3.10
 
 
 @functools.cache

@@ -48,19 +48,9 @@ def _split_kernel(
     for start in range(first, stop, BLOCK_N):
         columns = start + tl.arange(0, BLOCK_N)
         x = logits_tile(
-            hidden,
-            hidden_strides,
-            weight,
-            weight_strides,
-            bias,
-            rows,
-            count,
-            columns,
-            vocab,
-            width,
-            cap,
+            hidden, hidden_strides, weight, weight_strides, bias, rows, count, columns, vocab, width, cap,
             BLOCK_K,
-        )
+        )  # fmt: skip
         x = tl.where(columns[None, :] < vocab, x, -INF)
         chosen += tl.sum(tl.where(columns[None, :] == token[:, None], x, 0.0), 1)
         new_top = tl.maximum(top, tl.max(x, 1))
@@ -129,13 +119,8 @@ def linear_logprobs_forward(
     splits = cdiv(column_tiles, tiles_per_split)
     picked, parts = logp.new_empty(count), logp.new_empty((count, 3, splits))
 
-    layer = (
-        hidden,
-        hidden.stride(),
-        weight,
-        weight.stride()[::-1],
-        None if bias is None else bias.contiguous(),
-    )
+    bias = None if bias is None else bias.contiguous()
+    layer = (hidden, hidden.stride(), weight, weight.stride()[::-1], bias)
     sizes = (count, vocab, width, splits, tiles_per_split)
     settings = (scale, cap_of(scale, softcap), with_entropy)
     launch(_split_kernel, (row_tiles * splits,), *layer, tokens, picked, parts, *sizes, *settings, **tile)

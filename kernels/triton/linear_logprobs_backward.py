@@ -68,7 +68,7 @@ def linear_logprobs_backward(
 
     # Gradients of logits underflow in float16. TF32 has its precision and float32's range.
     dtype = torch.bfloat16 if hidden.dtype == weight.dtype == torch.bfloat16 else torch.float32
-    precision = "tf32" if hidden.dtype == weight.dtype == torch.float16 else "ieee"
+    tf32 = hidden.dtype == weight.dtype == torch.float16
     tile = tiling(hidden, weight)
     height = 16 * cdiv(total_rows, 16 * cdiv(total_rows, PANEL_ROWS))  # even shares that stay aligned
     # Whole tiles only: an odd vocabulary's ragged end, which cannot use vector loads, gets its own panel.
@@ -92,8 +92,8 @@ def linear_logprobs_backward(
             args = (panel, breadth, sums, count, vocab, width, first, span, scale, cap_of(scale, softcap))
             launch(_panel_kernel, (row_tiles * cdiv(span, tile["BLOCK_N"]),), *layer, *per_row, *args, **tile)
             if grad_hidden is not None:
-                matmul(panel, weight[columns], grad_hidden[rows], first > 0, precision)
+                matmul(panel, weight[columns], grad_hidden[rows], first > 0, tf32)
             if grad_weight is not None:
-                matmul(panel.T, states, grad_weight[columns], top > 0, precision)
+                matmul(panel.T, states, grad_weight[columns], top > 0, tf32)
             if grad_bias is not None and sums is not None:
                 grad_bias[columns] += sums.sum(0)

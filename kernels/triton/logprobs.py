@@ -20,17 +20,9 @@ from fastrl_triton.softmax import (
 
 @triton.jit(do_not_specialize=["inner"])
 def _forward_kernel(
-    logits,
-    strides,
-    inner,
-    vocab,
-    tokens,
-    outputs,
-    scale,
-    cap,
-    WITH_ENTROPY: tl.constexpr,
+    logits, strides, inner, vocab, tokens, outputs, scale, cap, WITH_ENTROPY: tl.constexpr,
     BLOCK: tl.constexpr,
-):
+):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     logits += row // inner * strides[0] + row % inner * strides[1]
     token = tl.load(tokens + row)
@@ -91,17 +83,9 @@ def logprobs_forward(
     with_entropy: bool,
 ) -> None:
     outer, inner, vocab = logits.shape
-    args = (
-        logits,
-        logits.stride(),
-        inner,
-        vocab,
-        tokens,
-        (logp, entropy, stats),
-        scale,
-        cap_of(scale, softcap),
-    )
-    launch(_forward_kernel, (outer * inner,), *args, with_entropy, **_tiling(vocab))
+    args = (logits, logits.stride(), inner, vocab, tokens, (logp, entropy, stats))
+    settings = (scale, cap_of(scale, softcap), with_entropy)
+    launch(_forward_kernel, (outer * inner,), *args, *settings, **_tiling(vocab))
 
 
 def logprobs_backward(
@@ -123,5 +107,5 @@ def logprobs_backward(
 
 
 def _tiling(vocab: int) -> dict[str, int]:
-    """16 logits a thread: at least two 16-byte loads in flight each, with registers left for 32 warps an SM."""
+    """16 logits a thread: two 16-byte loads or more in flight, with registers for three programs an SM."""
     return {"BLOCK": 512, "num_warps": 1} if vocab <= 2048 else {"BLOCK": 4096, "num_warps": 8}

@@ -16,7 +16,7 @@ _LEAST_DEPTH = 256  # of a split: below it, partial results cost more traffic th
 
 @triton.jit
 def locate_tile(row_tiles, column_tiles):
-    """This program's tile. Programs that run together cover GROUP rows of tiles, so that L2 serves both sides."""
+    """This program's tile. Neighbouring programs cover GROUP rows of tiles, so L2 serves both operands."""
     first = tl.program_id(0) // (GROUP * column_tiles) * GROUP
     within = tl.program_id(0) % (GROUP * column_tiles)
     height = tl.minimum(row_tiles - first, GROUP)
@@ -26,7 +26,7 @@ def locate_tile(row_tiles, column_tiles):
 @triton.jit
 def product_tile(
     a, a_strides, rows, rows_inside, b, b_strides, columns, columns_inside, start, stop,
-    BLOCK_K: tl.constexpr, PRECISION: tl.constexpr = "ieee",
+    BLOCK_K: tl.constexpr, TF32: tl.constexpr = False,
 ):  # fmt: skip
     """a[rows, start:stop] @ b[start:stop, columns], with zeros outside."""
     steps = tl.arange(0, BLOCK_K)
@@ -38,7 +38,7 @@ def product_tile(
         inside = steps < stop - k
         left = tl.load(a, rows_inside[:, None] & inside[None, :], other=0.0)
         right = tl.load(b, inside[:, None] & columns_inside[None, :], other=0.0)
-        acc = dot(left, right, acc, PRECISION)
+        acc = dot(left, right, acc, TF32)
         a += leap * a_strides[1]
         b += leap * b_strides[0]
     return acc
@@ -47,7 +47,7 @@ def product_tile(
 @triton.jit(do_not_specialize=["steps_per_split", "accumulate"])
 def _matmul_kernel(
     a, a_strides, b, b_strides, out, height, width, depth, steps_per_split, accumulate,
-    PRECISION: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    TF32: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     row_tile, column_tile = locate_tile(tl.cdiv(height, BLOCK_M), tl.cdiv(width, BLOCK_N))
     rows = row_tile * BLOCK_M + tl.arange(0, BLOCK_M)
@@ -56,18 +56,7 @@ def _matmul_kernel(
     start = split * steps_per_split * BLOCK_K
     stop = tl.minimum(start + steps_per_split * BLOCK_K, depth)
     acc = product_tile(
-        a,
-        a_strides,
-        rows,
-        rows < height,
-        b,
-        b_strides,
-        columns,
-        columns < width,
-        start,
-        stop,
-        BLOCK_K,
-        PRECISION,
+        a, a_strides, rows, rows < height, b, b_strides, columns, columns < width, start, stop, BLOCK_K, TF32
     )
     out += (split.to(tl.int64) * height + rows[:, None]) * width + columns[None, :]
     inside = (rows < height)[:, None] & (columns < width)[None, :]
@@ -76,24 +65,25 @@ def _matmul_kernel(
     tl.store(out, acc, inside)
 
 
-def tiling(a: Tensor, b: Tensor, precision: str = "ieee") -> dict[str, Any]:
+def tiling(a: Tensor, b: Tensor, tf32: bool = False) -> dict[str, Any]:
     if a.dtype == b.dtype != torch.float32:
-        # 96 KB: two programs share an H100's SM, and one's epilogue hides behind the other's products.
-        return {"BLOCK_M": 128, "BLOCK_N": 128, "BLOCK_K": 64, "num_warps": 8, "num_stages": 3}
-    if precision == "tf32":
+        # With four warps and at most 96 KB, two programs share an SM of an A100 or H100, and one's epilogue
+        # hides behind the other's products. Epilogues spill a little; the inner loop does not.
+        return {"BLOCK_M": 128, "BLOCK_N": 128, "BLOCK_K": 64, "num_warps": 4, "num_stages": 3}
+    if tf32:
         return {"BLOCK_M": 128, "BLOCK_N": 128, "BLOCK_K": 32, "num_warps": 8, "num_stages": 3}
     return {"BLOCK_M": 64, "BLOCK_N": 128, "BLOCK_K": 16, "num_warps": 8, "num_stages": 3}
 
 
-def matmul(a: Tensor, b: Tensor, out: Tensor, accumulate: bool, precision: str) -> None:
+def matmul(a: Tensor, b: Tensor, out: Tensor, accumulate: bool, tf32: bool) -> None:
     """out = a @ b, or out += a @ b. Too few tiles to fill the device are split along the depth as well."""
     (height, depth), width = a.shape, b.shape[1]
-    tile = tiling(a, b, precision)
+    tile = tiling(a, b, tf32)
     tiles = cdiv(height, tile["BLOCK_M"]) * cdiv(width, tile["BLOCK_N"])
     splits = max(1, min(2 * multiprocessors(a.device) // tiles, depth // _LEAST_DEPTH))
     parts = out if splits == 1 else out.new_empty((splits, height, width))
     args = (a, a.stride(), b, b.stride(), parts, height, width, depth, cdiv(depth, splits * tile["BLOCK_K"]))
-    launch(_matmul_kernel, (tiles, splits), *args, int(accumulate and splits == 1), precision, **tile)
+    launch(_matmul_kernel, (tiles, splits), *args, int(accumulate and splits == 1), tf32, **tile)
     if splits > 1 and accumulate:
         out += parts.sum(0)
     elif splits > 1:

@@ -26,11 +26,11 @@ def narrow(x, dtype: tl.constexpr):
 
 
 @triton.jit
-def dot(a, b, acc=None, PRECISION: tl.constexpr = "ieee"):
-    """a @ b + acc in float32. Operands of one half dtype use tensor cores; others follow PRECISION."""
+def dot(a, b, acc=None, TF32: tl.constexpr = False):
+    """a @ b + acc in float32. Only operands of one half dtype use tensor cores, unless TF32 is set."""
     if INTERPRETED or a.dtype != b.dtype:  # the interpreter cannot multiply bfloat16
         a, b = a.to(tl.float32), b.to(tl.float32)
-    return tl.dot(a, b, acc, input_precision=PRECISION)
+    return tl.dot(a, b, acc, input_precision="tf32" if TF32 else "ieee")
 
 
 @triton.jit
@@ -50,6 +50,12 @@ def expm1(x):
 def tanh(x):
     decay = expm1(-2 * tl.abs(x))
     return tl.where(x < 0, decay, -decay) / (decay + 2)
+
+
+@triton.jit
+def load_actions(values, inside, acts):
+    """Zeros where `acts` is false. As the load's own mask, it would rule out vector loads."""
+    return tl.where(acts, tl.load(values, inside), 0.0)
 
 
 @triton.jit

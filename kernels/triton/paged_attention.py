@@ -16,9 +16,8 @@ from fastrl_triton.numerics import INF, LOWEST, narrow
 
 MAX_GROUP_ROWS = 16
 MAX_SPLITS = 32
-LEAST_SPLIT_KEYS = tl.constexpr(
-    128
-)  # below this, a part costs about as much to write and merge as to compute
+# Below this, a part costs about as much to write and merge as to compute.
+LEAST_SPLIT_KEYS = tl.constexpr(128)
 
 
 @triton.jit(do_not_specialize=["table_width", "window", "first_part", "parts"])
@@ -48,9 +47,7 @@ def _attend_kernel(
     else:
         stop = tl.load(positions + first_row) + 1
         start = tl.maximum(stop - window, shared)
-    share = (
-        tl.cdiv(tl.maximum(tl.cdiv(stop - start, tl.num_programs(2)), LEAST_SPLIT_KEYS), BLOCK_N) * BLOCK_N
-    )
+    share = tl.maximum(tl.cdiv(stop - start, tl.num_programs(2) * BLOCK_N) * BLOCK_N, LEAST_SPLIT_KEYS)
     start += split * share
     stop = tl.minimum(start + share, stop)
 
@@ -83,30 +80,27 @@ def _attend_kernel(
 @triton.jit(do_not_specialize=["own_parts", "parts"])
 def _merge_kernel(
     part_out, part_lse, positions, shared_pages, out, own_parts, parts,
-    HEADS: tl.constexpr, D: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_D: tl.constexpr,
+    D: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
-    heads = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None, None]
-    dims = tl.arange(0, BLOCK_D)[None, None, :]
-    queries = row * HEADS + heads
+    query = row * tl.num_programs(1) + tl.program_id(1)
     # Nothing wrote the shared parts of a row that is in no group.
     written = tl.where(tl.load(shared_pages + row) > 0, parts, own_parts)
     written = tl.where(tl.load(positions + row) < 0, 0, written)
 
-    top = tl.full((BLOCK_H, 1, 1), LOWEST, tl.float32)
-    total, acc = tl.full((BLOCK_H, 1, 1), 0.0, tl.float32), tl.full((BLOCK_H, 1, BLOCK_D), 0.0, tl.float32)
+    top, total = tl.full((), LOWEST, tl.float32), tl.full((), 0.0, tl.float32)
+    acc = tl.full((BLOCK_D,), 0.0, tl.float32)
     for start in range(0, written, BLOCK_P):
-        part = start + tl.arange(0, BLOCK_P)[None, :, None]
-        at = queries * parts + part
-        lse = tl.load(part_lse + at, (heads < HEADS) & (part < written), other=-INF)
-        vectors = tl.load(part_out + at * D + dims, (lse != -INF) & (dims < D), other=0.0)
-        new_top = tl.maximum(top, tl.max(lse, 1, keep_dims=True))
+        at = query * parts + start + tl.arange(0, BLOCK_P)
+        lse = tl.load(part_lse + at, start + tl.arange(0, BLOCK_P) < written, other=-INF)
+        vectors = flash.load_vectors(part_out + at * D, lse != -INF, D, BLOCK_D)
+        new_top = tl.maximum(top, tl.max(lse, 0))
         weights, decay = tl.exp2(lse - new_top), tl.exp2(top - new_top)
-        total = total * decay + tl.sum(weights, 1, keep_dims=True)
-        acc = acc * decay + tl.sum(weights * vectors, 1, keep_dims=True)
-        top = new_top
-    merged = narrow(tl.where(total == 0, 0.0, acc / total), out.dtype.element_ty)
-    tl.store(out + queries * D + dims, merged, (heads < HEADS) & (dims < D))
+        top, total = new_top, total * decay + tl.sum(weights, 0)
+        acc = acc * decay + tl.sum(weights[:, None] * vectors, 0)
+    dims = tl.arange(0, BLOCK_D)
+    merged = narrow(acc * tl.where(total == 0, 0.0, 1 / total), out.dtype.element_ty)
+    tl.store(out + query * D + dims, merged, dims < D)
 
 
 def paged_attention(
@@ -124,8 +118,7 @@ def paged_attention(
     (rows, heads, head_size), (_, kv_heads, page_size, _) = q.shape, keys.shape
     if rows == 0:
         return
-    ratio, block_d = heads // kv_heads, power_of_two(head_size, 16)
-    capacity = page_table.shape[1] * page_size
+    ratio, capacity = heads // kv_heads, page_table.shape[1] * page_size
     window = min(window or capacity, capacity)
     own_splits = _splits(rows * kv_heads, window, q.device)
     # `groups` is sized for the worst case, so guess from the rows how many of its entries are in use.
@@ -137,24 +130,28 @@ def paged_attention(
         part_out = q.new_empty((rows, heads, parts, head_size), dtype=torch.float32)
         part_lse = part_out.new_empty((rows, heads, parts))
 
-    def attend(owners: Tensor | None, most_rows: int, splits: int, first_part: int) -> None:
-        widest = 16 if q.dtype == torch.float32 else 64 if block_d <= 128 else 32
-        block_m = min(power_of_two(most_rows * ratio, 16), widest)
-        block_n = max(16, min(64, 16384 // (block_d * q.itemsize**2 // 2)))
-        tiles = cdiv(most_rows * ratio, block_m)
-        grid = ((rows if owners is None else len(owners)) * tiles, kv_heads, splits)
+    for owners, splits, first_part in ((groups, shared_splits, own_splits), (None, own_splits, 0)):
+        programs, queries = (rows, ratio) if owners is None else (len(owners), MAX_GROUP_ROWS * ratio)
+        tile = _tiling(queries, head_size, q.dtype)
         layout = (page_table, sequences, positions, shared_pages if shared_splits else None, owners)
         sizes = (page_table.shape[1], window, first_part, parts, flash.score_rate(head_size))
-        shape = (heads, kv_heads, page_size, head_size, tiles, block_m, block_n, block_d)
-        launch(
-            _attend_kernel, grid, q, keys, values, *layout, part_out, part_lse, *sizes, *shape, num_stages=3
-        )
-
-    attend(groups, MAX_GROUP_ROWS, shared_splits, own_splits)
-    attend(None, 1, own_splits, 0)
+        args = (q, keys, values, *layout, part_out, part_lse, *sizes, heads, kv_heads, page_size, head_size)
+        launch(_attend_kernel, (programs * tile["TILES"], kv_heads, splits), *args, **tile, num_stages=3)
     if parts > 1:
-        args = (part_out, part_lse, positions, shared_pages, out, own_splits, parts, heads, head_size)
-        launch(_merge_kernel, (rows, cdiv(heads, 4)), *args, BLOCK_H=4, BLOCK_P=8, BLOCK_D=block_d)
+        merge = (part_out, part_lse, positions, shared_pages, out, own_splits, parts, head_size)
+        block_d = tile["BLOCK_D"]
+        launch(_merge_kernel, (rows, heads), *merge, BLOCK_P=8, BLOCK_D=block_d, num_warps=cdiv(block_d, 128))
+
+
+def _tiling(queries: int, head_size: int, dtype: torch.dtype) -> dict[str, int]:
+    """Up to 32 KB of keys and values a step, and fewer where many queries need the registers."""
+    block_d = power_of_two(head_size, 16)
+    if dtype == torch.float32:
+        block_m, block_n = 16, 32 if block_d <= 128 else 16
+    else:
+        block_m = min(power_of_two(queries, 16), 64 if block_d <= 128 else 32)
+        block_n = 64 if block_d <= 128 and block_m * block_d <= 4096 else 32
+    return {"TILES": cdiv(queries, block_m), "BLOCK_M": block_m, "BLOCK_N": block_n, "BLOCK_D": block_d}
 
 
 def _splits(programs: int, longest: int, device: torch.device) -> int:

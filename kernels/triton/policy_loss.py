@@ -5,15 +5,15 @@ import triton.language as tl
 from torch import Tensor
 
 from fastrl_triton.launch import launch
-from fastrl_triton.numerics import clamp, expm1, load_flags
+from fastrl_triton.numerics import clamp, expm1, load_actions, load_flags
 
 MAX_LOG_RATIO = tl.constexpr(20.0)
 
 
 @triton.jit
-def _load_factor(factors, row, at, acts, PER_TOKEN: tl.constexpr):
+def _load_factor(factors, row, at, inside, acts, PER_TOKEN: tl.constexpr):
     return (
-        tl.load(factors + at, acts, other=0.0) if PER_TOKEN else tl.where(acts, tl.load(factors + row), 0.0)
+        load_actions(factors + at, inside, acts) if PER_TOKEN else tl.where(acts, tl.load(factors + row), 0.0)
     )
 
 
@@ -21,10 +21,10 @@ def _load_factor(factors, row, at, acts, PER_TOKEN: tl.constexpr):
 def _mean_drift(logp, old_logp, mask, row, length, BLOCK: tl.constexpr):
     drift, tokens = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
     for start in range(0, length, BLOCK):
-        steps = start + tl.arange(0, BLOCK)
-        at = row * length + steps
-        acts = load_flags(mask, at, steps < length, True)
-        drift += tl.load(logp + at, acts, other=0.0) - tl.load(old_logp + at, acts, other=0.0)
+        inside = start + tl.arange(0, BLOCK) < length
+        at = row * length + start + tl.arange(0, BLOCK)
+        acts = load_flags(mask, at, inside, True)
+        drift += load_actions(logp + at, inside, acts) - load_actions(old_logp + at, inside, acts)
         tokens += acts.to(tl.float32)
     return tl.sum(drift, 0) / tl.maximum(tl.sum(tokens, 0), 1.0)
 
@@ -42,10 +42,10 @@ def _kl_and_slope(gap, ESTIMATOR: tl.constexpr):
     return kl, slope
 
 
-@triton.jit(do_not_specialize=["length"])
+@triton.jit
 def _policy_loss_kernel(
-    logp, old_logp, advantages, ref_logp, weights, mask, loss, counts, grad, length, low, high, dual_clip, kl_coef,
-    ESTIMATOR: tl.constexpr, SEQUENCE_RATIO: tl.constexpr, TOKEN_ADVANTAGES: tl.constexpr,
+    logp, old_logp, advantages, ref_logp, weights, mask, loss, counts, grad, length, low, high, dual_clip,
+    kl_coef, ESTIMATOR: tl.constexpr, SEQUENCE_RATIO: tl.constexpr, TOKEN_ADVANTAGES: tl.constexpr,
     TOKEN_WEIGHTS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
@@ -54,12 +54,12 @@ def _policy_loss_kernel(
     zeros = tl.zeros((BLOCK,), tl.float32)
     losses, tokens, clips, dual_clips, lags, kls = zeros, zeros, zeros, zeros, zeros, zeros
     for start in range(0, length, BLOCK):
-        steps = start + tl.arange(0, BLOCK)
-        at = row * length + steps
-        acts = load_flags(mask, at, steps < length, True)
-        new = tl.load(logp + at, acts, other=0.0)
-        drift = new - tl.load(old_logp + at, acts, other=0.0)
-        advantage = _load_factor(advantages, row, at, acts, TOKEN_ADVANTAGES)
+        inside = start + tl.arange(0, BLOCK) < length
+        at = row * length + start + tl.arange(0, BLOCK)
+        acts = load_flags(mask, at, inside, True)
+        new = load_actions(logp + at, inside, acts)
+        drift = new - load_actions(old_logp + at, inside, acts)
+        advantage = _load_factor(advantages, row, at, inside, acts, TOKEN_ADVANTAGES)
 
         log_ratio = tl.where(acts, mean_drift, 0.0) if SEQUENCE_RATIO else drift
         ratio = tl.exp(clamp(log_ratio, -MAX_LOG_RATIO, MAX_LOG_RATIO))
@@ -69,15 +69,15 @@ def _policy_loss_kernel(
         term = tl.where(dual_clipped, -advantage * dual_clip, tl.where(clipped, bounded, plain))
         slope = tl.where(clipped | dual_clipped | (tl.abs(log_ratio) > MAX_LOG_RATIO), 0.0, plain)
         if weights is not None:
-            weight = _load_factor(weights, row, at, acts, TOKEN_WEIGHTS)
+            weight = _load_factor(weights, row, at, inside, acts, TOKEN_WEIGHTS)
             term, slope = term * weight, slope * weight
         if ref_logp is not None:
-            kl, kl_slope = _kl_and_slope(new - tl.load(ref_logp + at, acts, other=0.0), ESTIMATOR)
+            kl, kl_slope = _kl_and_slope(new - load_actions(ref_logp + at, inside, acts), ESTIMATOR)
             kls += kl
             if kl_coef != 0:
                 term, slope = term + kl_coef * kl, slope + kl_coef * kl_slope
 
-        tl.store(grad + at, tl.where(acts, slope, 0.0), steps < length)
+        tl.store(grad + at, tl.where(acts, slope, 0.0), inside)
         losses += term
         tokens += acts.to(tl.float32)
         clips += clipped.to(tl.float32)

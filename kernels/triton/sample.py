@@ -36,7 +36,7 @@ def _uniform(seed, counter):
 
 @triton.jit
 def _rate(temperature):
-    """Turns a difference of logits into a base-2 exponent. It stays finite, so that the top token weighs 1."""
+    """Turns a difference of logits into a base-2 exponent. It stays finite, so the top token weighs 1."""
     return tl.minimum(LOG2_E / tl.where(temperature == 0, 1.0, temperature), -LOWEST)
 
 

@@ -17,8 +17,8 @@ from fastrl_triton.tree_blocks import FAR, next_key_run, next_query_run, summari
 
 @triton.jit(do_not_specialize=["length"])
 def _query_kernel(
-    q, k, v, grad_out, out, grad_q, strides, positions, subtree_end, summary, lse, baselines, length, window, rate,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr,
+    q, k, v, grad_out, out, grad_q, strides, positions, subtree_end, summary, lse, baselines, length,
+    window, rate, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr,
     KEPT: tl.constexpr, STREAMED: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
     q_stride, k_stride, v_stride, grad_out_stride, out_stride, grad_q_stride = strides
@@ -61,8 +61,8 @@ def _query_kernel(
 
 @triton.jit(do_not_specialize=["length"])
 def _key_kernel(
-    q, k, v, grad_out, grad_k, grad_v, strides, positions, subtree_end, summary, lse, baselines, length, window,
-    rate, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr,
+    q, k, v, grad_out, grad_k, grad_v, strides, positions, subtree_end, summary, lse, baselines, length,
+    window, rate, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr,
     KEPT: tl.constexpr, STREAMED: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
     """`grad_k` and `grad_v` have one head for each query head. Tiles are [keys, queries]."""

@@ -44,7 +44,7 @@ def next_key_run(summary, cursor, stop, first_query, lowest_position, window):
 
 @triton.jit
 def next_query_run(summary, cursor, stop, highest_position, window):
-    """The next query blocks that may see a block of keys. Subtrees are contiguous: only a window breaks runs."""
+    """The next query blocks that may see a block of keys. Only a window breaks a subtree's run."""
     first = cursor
     if window is not None:
         _, _, lowest, _ = summary

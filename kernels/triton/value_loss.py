@@ -5,10 +5,10 @@ import triton.language as tl
 from torch import Tensor
 
 from fastrl_triton.launch import launch
-from fastrl_triton.numerics import clamp, load_flags
+from fastrl_triton.numerics import clamp, load_actions, load_flags
 
 
-@triton.jit(do_not_specialize=["length"])
+@triton.jit
 def _value_loss_kernel(
     values, old_values, returns, mask, loss, counts, grad, length, clip, BLOCK: tl.constexpr
 ):
@@ -16,16 +16,16 @@ def _value_loss_kernel(
     zeros = tl.zeros((BLOCK,), tl.float32)
     squares, tokens, clips = zeros, zeros, zeros
     for start in range(0, length, BLOCK):
-        steps = start + tl.arange(0, BLOCK)
-        at = row * length + steps
-        acts = load_flags(mask, at, steps < length, True)
-        value = tl.load(values + at, acts, other=0.0)
-        old = tl.load(old_values + at, acts, other=0.0)
-        target = tl.load(returns + at, acts, other=0.0)
+        inside = start + tl.arange(0, BLOCK) < length
+        at = row * length + start + tl.arange(0, BLOCK)
+        acts = load_flags(mask, at, inside, True)
+        value = load_actions(values + at, inside, acts)
+        old = load_actions(old_values + at, inside, acts)
+        target = load_actions(returns + at, inside, acts)
         error, held_error = value - target, clamp(value, old - clip, old + clip) - target
         plain, bounded = error * error, held_error * held_error
         clipped = bounded > plain
-        tl.store(grad + at, tl.where(clipped, 0.0, error), steps < length)
+        tl.store(grad + at, tl.where(clipped, 0.0, error), inside)
         squares += tl.where(clipped, bounded, plain)
         tokens += acts.to(tl.float32)
         clips += clipped.to(tl.float32)
