@@ -115,7 +115,7 @@ class Kernels(Protocol):
         kl_estimator: int,
         sequence_ratio: bool,
     ) -> None:
-        """`advantages` and `weights` are [B, T] or [B, 1]; grad[b] is the derivative of loss[b] in logp[b]."""
+        """`advantages` and `weights` are [B, T] or [B, 1]; grad[b] is d loss[b] / d logp[b]."""
 
     def value_loss(
         self,
@@ -132,7 +132,7 @@ class Kernels(Protocol):
     def sample(
         self, logits: Tensor, settings: Tensor, seeds: Tensor, counters: Tensor, tokens: Tensor, logp: Tensor
     ) -> None:
-        """logits [B, V] have any strides and any of the three dtypes; seeds, counters and tokens are int64."""
+        """logits [B, V] have any strides and float dtype; seeds, counters and tokens are int64."""
 
 
 class PagedKernels(Protocol):
