@@ -1,15 +1,29 @@
 """Turns a config's fields into flags."""
 
 import argparse
+import difflib
 import typing
-from typing import Any
+from typing import Any, NoReturn
 
 from pydantic import BaseModel
 
 
-def parser_for(config: type[BaseModel], command: str) -> argparse.ArgumentParser:
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"fastrl: error: {message}; see {self.prog} --help\n")
+
+    def flags(self, args: list[str]) -> dict[str, Any]:
+        given, unknown = self.parse_known_args(args)
+        if unknown:
+            flag = unknown[0].partition("=")[0]
+            similar = difflib.get_close_matches(flag, self._option_string_actions, 1)
+            self.error(f"unknown argument {flag}" + (f" (did you mean {similar[0]}?)" if similar else ""))
+        return vars(given)
+
+
+def parser_for(config: type[BaseModel], command: str) -> Parser:
     """Only flags that were given appear in the result, as text: the config converts and checks them."""
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         f"fastrl {command}",
         description=config.__doc__,
         argument_default=argparse.SUPPRESS,
@@ -22,7 +36,7 @@ def parser_for(config: type[BaseModel], command: str) -> argparse.ArgumentParser
         if field.annotation is bool:
             options["action"] = argparse.BooleanOptionalAction
         elif typing.get_origin(field.annotation) is typing.Literal:
-            options["metavar"] = "{" + ",".join(kinds[1:]) + "}"
+            options["metavar"] = "{" + ",".join(typing.get_args(field.annotation)) + "}"
         else:
             options["metavar"] = (
                 "N" if int in kinds else "X" if float in kinds else name.rpartition("_")[2].upper()

@@ -1,10 +1,12 @@
 """fastrl train"""
 
+import sys
 from pathlib import Path
 
 from fastrl.cli.flags import parser_for
 from fastrl.train import TrainConfig, load_config, train
 from fastrl.train.config_files import QUICK_START, RECIPES
+from fastrl.train.run_folder import is_run
 
 
 def run(args: list[str]) -> int:
@@ -19,12 +21,21 @@ def run(args: list[str]) -> int:
         f"With neither this nor --data, {QUICK_START} is run.",
     )
     parser.add_argument("--resume", action="store_true", default=False, help="Continue the run in --out.")
-    flags = vars(parser.parse_args(args))
+    parser.epilog = " ".join(
+        f"{name} sets {', '.join(f'{key}={value}' for key, value in recipe.items())}."
+        for name, recipe in RECIPES.items()
+    )
+    flags = parser.flags(args)
     base, resume = flags.pop("base"), flags.pop("resume")
 
-    if base is None and resume and "out" in flags and (stored := Path(flags["out"], "config.toml")).is_file():
-        base = stored
+    if base is None and resume and "out" in flags and is_run(folder := Path(flags["out"]).expanduser()):
+        base = folder / "config.toml"
     if base is None and "data" not in flags:
         base = QUICK_START
-    train(TrainConfig(**flags) if base is None else load_config(base, **flags), resume=resume)
+    try:
+        train(TrainConfig(**flags) if base is None else load_config(base, **flags), resume=resume)
+    except BaseException as error:
+        for note in getattr(error, "__notes__", ()):  # where the work so far is
+            print(note, file=sys.stderr)
+        raise
     return 0

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fastrl.engine import Engine, SamplingParams
-from fastrl.rewards.scoring import Scorer
+from fastrl.rewards.scoring import RewardError, Scorer
 from fastrl.types import Problem, Prompt, Trajectory, Turn
 
 
@@ -45,14 +45,25 @@ class Collector:
         asked = [problem for problem in problems for _ in range(params.n)]
         texts, ids = [c.text for c in completions], [c.token_ids for c in completions]
         scores = self.scorer.score(asked, texts, ids, step=step, max_steps=max_steps)
+        for name, column in scores.extras.items():
+            if len(column) != len(asked):
+                raise RewardError(
+                    f"log_extra({name!r}) got {len(column)} values for {len(asked)} completions"
+                )
 
         trajectories = []
         for i, (problem, completion) in enumerate(zip(asked, completions, strict=True)):
             tokens = completion.prompt_token_ids + completion.token_ids
             turn = Turn(len(completion.prompt_token_ids), len(tokens), scores.total[i], self.engine.version)
-            info = {"source": problem.source, "prompt": problem.prompt, "completion": completion.text}
+            info: dict[str, Any] = {
+                "rewards": {name: column[i] for name, column in scores.by_function.items()},
+                "source": problem.source,
+                "prompt": problem.prompt,
+                "answer": problem.columns.get("answer"),
+                "completion": completion.text,
+            }
             if scores.extras:
-                info["extras"] = {name: column[i] for name, column in scores.extras.items()}  # type: ignore[assignment]
+                info["extras"] = {name: column[i] for name, column in scores.extras.items()}
             terminated = completion.finish_reason == "stop"
             trajectories.append(
                 Trajectory(tokens, [turn], completion.logprobs, i // params.n, terminated, info)

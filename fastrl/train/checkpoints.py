@@ -1,6 +1,7 @@
 """The whole state of a run in one safetensors file: weights, optimiser, and place in the data."""
 
 import json
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +16,25 @@ FORMAT_VERSION = 1
 MOMENTS = ("step", "exp_avg", "exp_avg_sq")
 
 
+def name_at(step: int) -> str:
+    return f"checkpoints/step-{step:08d}.safetensors"
+
+
 def saved(folder: Path) -> list[Path]:
     """Oldest first."""
     return sorted(folder.glob("checkpoints/step-*.safetensors"))
 
 
-def save(run: RunFolder, loop: Loop, summary: dict[str, Any]) -> None:
-    """Keeps the two newest."""
+def _fingerprint(loop: Loop) -> int:
+    """Of the prompts alone: an answer that broke a reward function may be mended."""
+    checksum = 0
+    for problem in loop.problems:
+        checksum = zlib.crc32(ascii(problem.prompt).encode(), checksum)
+    return checksum
+
+
+def save(run: RunFolder, loop: Loop, baseline: dict[str, Any]) -> None:
+    """Keeps the two newest. `baseline` is the evaluation of the starting model."""
     tensors = {}
     for name, parameter in loop.learner.model.named_parameters():
         tensors[f"weight/{name}"] = parameter.detach().contiguous()
@@ -32,21 +45,20 @@ def save(run: RunFolder, loop: Loop, summary: dict[str, Any]) -> None:
         "steps_done": loop.steps_done,
         "problems_used": loop.problems_used,
         "policy_version": loop.collector.engine.version,
-        "log_sizes": run.log_sizes(),
-        "summary": summary,
+        "log_sizes": run.log_sizes,
+        "prompts": _fingerprint(loop),
+        "baseline": baseline,
     }
-    name = f"checkpoints/step-{loop.steps_done:08d}.safetensors"
-    try:
-        run.replace(name, lambda file: save_file(tensors, file, {"fastrl": json.dumps(state)}))
-    except SafetensorError as error:
-        raise OSError(f"cannot write {run.path / name}: {error}") from error
+    run.replace(
+        name_at(loop.steps_done), lambda file: save_file(tensors, file, {"fastrl": json.dumps(state)})
+    )
     for path in saved(run.path)[:-2]:
         path.unlink()
 
 
 @torch.no_grad()
 def restore(path: Path, run: RunFolder, loop: Loop) -> dict[str, Any]:
-    """Puts the loop and the logs back as they were at the checkpoint, and returns the summary so far."""
+    """Puts the loop and the logs back as they were at the checkpoint, and returns its baseline."""
     learner, engine = loop.learner, loop.collector.engine
     try:
         with safe_open(path, "pt") as file:
@@ -64,8 +76,14 @@ def restore(path: Path, run: RunFolder, loop: Loop) -> dict[str, Any]:
                     }
     except (SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
         raise ValueError(f"cannot resume from {path}: {error}. Move it away to use the one before") from error
+    if state["prompts"] != _fingerprint(loop):  # held-out prompts may have been trained on
+        raise ValueError(f"cannot resume {run.path}: the prompts in {loop.config.data} have changed since")
+    if state["steps_done"] > loop.config.steps:
+        raise ValueError(
+            f"cannot resume {run.path} up to step {loop.config.steps}: it is at {state['steps_done']}"
+        )
     engine.update_weights(learner.model.named_parameters())
     engine.version, loop.steps_done = state["policy_version"], state["steps_done"]
     loop.problems_used = state["problems_used"]
     run.cut_logs(state["log_sizes"])
-    return dict(state["summary"])
+    return dict(state["baseline"])

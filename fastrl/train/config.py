@@ -1,9 +1,18 @@
 """Every setting of a run. Each is also a flag, and a key of config.toml."""
 
 import difflib
+import os
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from fastrl.algorithms import ALGORITHMS
 
@@ -20,7 +29,7 @@ class _Config(BaseModel):
     answer_column: str | None = None
     """The column of the answers."""
     reward: tuple[str, ...] = ("math",)
-    """Reward functions: math, package.module:function or file.py:function."""
+    """Reward functions: math, package.module:function or file.py:function. The first decides accuracy."""
     reward_weights: tuple[float, ...] | None = None
     """One weight for each reward function."""
     reward_timeout: float | None = Field(default=None, gt=0)
@@ -46,7 +55,7 @@ class _Config(BaseModel):
     cache_gib: float | None = Field(default=None, gt=0)
     """The most memory for the KV cache."""
 
-    def __init__(self, **settings: Any) -> None:
+    def __init__(self, /, **settings: Any) -> None:
         try:
             super().__init__(**settings)
         except ValidationError as error:
@@ -55,12 +64,19 @@ class _Config(BaseModel):
     @field_validator("model", "data", "out", mode="before", check_fields=False)
     @classmethod
     def _path_as_text(cls, value: Any) -> Any:
-        return value.__fspath__() if hasattr(value, "__fspath__") else value
+        return os.path.expanduser(value) if isinstance(value, str | os.PathLike) else value
 
-    @field_validator("reward", "stop", mode="before")
+    @field_validator("*", mode="before")
+    @classmethod
+    def _bool_is_no_number(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, bool) and cls.model_fields[info.field_name or ""].annotation is not bool:
+            raise ValueError("this setting takes a value, not true or false")
+        return value
+
+    @field_validator("reward", "reward_weights", "stop", mode="before")
     @classmethod
     def _one_as_many(cls, value: Any) -> Any:
-        return (value,) if isinstance(value, str) else value
+        return (value,) if type(value) in (str, int, float) else value
 
 
 def _explain(fault: Any, config: type[BaseModel]) -> str:
@@ -69,7 +85,7 @@ def _explain(fault: Any, config: type[BaseModel]) -> str:
         similar = difflib.get_close_matches(key, config.model_fields, 1)
         return f"unknown setting {key!r}" + (f" (did you mean {similar[0]!r}?)" if similar else "")
     message: str = fault["msg"].removeprefix("Value error, ")
-    return f"{key} = {fault['input']!r}: {message[0].lower()}{message[1:]}" if key else message
+    return f"{key} = {fault['input']!r:.80}: {message[0].lower()}{message[1:]}" if key else message
 
 
 class EvalConfig(_Config):
@@ -100,7 +116,7 @@ class TrainConfig(_Config):
     """Completions for each problem."""
     temperature: float = Field(default=1.0, gt=0)
     """Of sampling, and of the log-probs that are trained."""
-    learning_rate: float = Field(default=3e-6, ge=0)
+    learning_rate: float = Field(default=3e-6, ge=0, le=1)
     """AdamW's, constant."""
     weight_decay: float = Field(default=0.0, ge=0)
     """AdamW's."""
@@ -125,7 +141,7 @@ class TrainConfig(_Config):
     eval_temperature: float | None = Field(default=None, ge=0)
     """By default 0 (greedy) for one sample, and 1 for more."""
     save_every: int = Field(default=0, ge=0)
-    """Write a checkpoint every so many steps; 0 never does."""
+    """Write a checkpoint every so many steps. With 0, only if the run stops early."""
 
     @model_validator(mode="after")
     def _groups_have_a_baseline(self) -> Self:

@@ -42,17 +42,15 @@ def _read(path: Path) -> dict[str, Any]:
         )
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid TOML: {error}") from None
-    version = settings.pop("format_version", FORMAT_VERSION)
-    if version != FORMAT_VERSION:
-        raise ValueError(
-            f"{path} has format_version {version!r}; this fastrl reads {FORMAT_VERSION}. Upgrade it"
-        )
     by_name: dict[str, Any] = {}
     for key, value in settings.items():
         name = key.strip().lower().replace("-", "_")  # as the flag spells it
         if name in by_name:
             raise ValueError(f"{path} sets {name} twice")
         by_name[name] = value
+    version = by_name.pop("format_version", FORMAT_VERSION)
+    if str(version) != str(FORMAT_VERSION):
+        raise ValueError(f"{path} has format_version {version!r}, and this fastrl reads {FORMAT_VERSION}")
     return by_name
 
 

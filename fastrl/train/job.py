@@ -8,14 +8,16 @@ from typing import Any
 
 from fastrl.engine import SamplingParams
 from fastrl.envs.addition import addition_problems
-from fastrl.models.loading import load_model, save_model
+from fastrl.models.loading import load_model
 from fastrl.rollout.collector import Collector
-from fastrl.rollout.evaluation import summarise
-from fastrl.train import checkpoints, setup
+from fastrl.rollout.evaluation import problem_rewards, summarise, win_rate
+from fastrl.train import checkpoints, run_folder, setup
 from fastrl.train.config import EvalConfig, TrainConfig
 from fastrl.train.config_files import load_config
+from fastrl.train.loop import Loop
 from fastrl.train.progress import Display
-from fastrl.train.run_folder import RunFolder, append_lines, episode, unused_path
+from fastrl.train.run_folder import RunFolder
+from fastrl.train.stopping import Interrupts, rescue
 from fastrl.types import Problem, Trajectory
 
 FREE_ON_RESUME = {"out", "steps", "save_every", "device", "cache_gib", "micro_batch_tokens", "reward_timeout"}
@@ -25,59 +27,96 @@ EVAL_BATCH = 1024  # episodes
 def train(
     config: TrainConfig, *, rewards: setup.Rewards = None, resume: bool = False, quiet: bool = False
 ) -> dict[str, Any]:
-    """Runs the job and returns its summary. `rewards` replace the functions that the config names."""
-    path = _resumable_path(config) if resume else unused_path(config.out)
-    problems, held_out = setup.split_problems(config)
-    scorer = setup.make_scorer(config, rewards)
-    with Display(quiet) as display, setup.recycling_memory():
+    """Runs the job and returns its summary. `rewards` replace the functions that the config names.
+
+    Whatever stops it after the first step, the run is saved, and a note on the exception says where.
+    """
+    if resume and config.out is None:
+        raise ValueError("--resume needs --out, the folder of the run to continue")
+    path = run_folder.new_path() if config.out is None else Path(config.out)
+    with run_folder.claim(path, resume) as run, Display(quiet) as display, setup.recycling_memory():
         start = time.perf_counter()
+        problems, held_out = setup.split_problems(config)
+        scorer = setup.make_scorer(config, rewards, problems[0])
+        if rewards:  # or the stored config would claim, and later resume with, another reward
+            config = config.model_copy(
+                update={"reward": tuple(f"{n} (from Python)" for n in scorer.functions)}
+            )
+        if run_folder.is_run(path):
+            _check_resumable(path, config)
+
         display.activity(f"loading {config.model}")
         loop = setup.make_loop(config, problems, scorer)
-        collector, engine = loop.collector, loop.collector.engine
         for problem in (*problems, *held_out):  # a prompt that is too long should not surface hours in
-            collector.encode(problem)
-        display.begin(config, engine, len(problems), len(held_out), path)
+            loop.collector.encode(problem)
+        display.begin(config, loop.collector.engine, len(problems), len(held_out), path)
 
-        def assess(when: str) -> dict[str, Any]:
-            params = setup.sampling_params(config, config.eval_samples, config.eval_temperature)
-            result = summarise(_episodes(collector, held_out, params, display)) if held_out else {}
-            display.evaluation(when, result)
-            return {f"eval_{when}": result.get("score"), when: result}
-
-        if resume and (saved := checkpoints.saved(path)):
-            run = RunFolder(path)
-            summary = checkpoints.restore(saved[-1], run, loop)
+        if saved := checkpoints.saved(path):
+            before = checkpoints.restore(saved[-1], run, loop)
+            display.say(f"resuming after step {loop.steps_done}")
         else:
-            summary = assess("before")
-            run = RunFolder(path)
+            if run_folder.is_run(path):
+                display.say("there is no checkpoint: starting again from step 1")
+            before = _assess("before", loop, held_out, display)
             run.cut_logs({})
         run.write_config(config)
 
-        while loop.steps_done < config.steps:
-            display.activity("training", loop.steps_done, config.steps)
-            metrics, trajectories = loop.step()
-            run.log(metrics, trajectories)
-            display.step(metrics, config.steps)
-            if config.save_every and (
-                loop.steps_done % config.save_every == 0 or loop.steps_done == config.steps
-            ):
-                checkpoints.save(run, loop, summary)
-
-        display.activity("saving the model")
-        run.replace("model", lambda folder: save_model(loop.learner.model, engine.tokenizer, folder))
-        summary |= assess("after")
+        with Interrupts(lambda: display.activity("finishing this step; Ctrl-C stops at once")) as interrupts:
+            try:
+                _run_steps(loop, run, before, display, interrupts)
+                display.activity("saving the model")
+                run.write_model(loop.learner.model, loop.collector.engine.tokenizer)
+                after = _assess("after", loop, held_out, display)
+            except BaseException as error:
+                if loop.steps_done:
+                    display.activity("saving the run")
+                    error.add_note(rescue(error, run, loop, before, by_flags=not rewards))
+                raise
+        summary = _compare(before, after)
         summary |= {"steps": loop.steps_done, "seconds": time.perf_counter() - start, "out": str(path)}
         run.write_summary(summary)
         display.end(summary)
     return summary
 
 
-def _resumable_path(config: TrainConfig) -> Path:
-    if config.out is None:
-        raise ValueError("--resume needs --out, the folder of the run to continue")
-    path = Path(config.out)
-    if not (path / "config.toml").is_file():
-        return unused_path(config.out)  # it never began, so that one command can both start and restart a job
+def _run_steps(
+    loop: Loop, run: RunFolder, before: dict[str, Any], display: Display, interrupts: Interrupts
+) -> None:
+    steps, save_every = loop.config.steps, loop.config.save_every
+    while loop.steps_done < steps:
+        display.activity("training", loop.steps_done, steps)
+        samples = loop.sample()
+        with interrupts.held():
+            metrics, trajectories = loop.learn(samples)
+            run.log(metrics, trajectories)
+            display.step(metrics, steps)
+        # A run that has checkpoints ends with one, or resuming it would go back in time.
+        last = loop.steps_done == steps and (save_every or checkpoints.saved(run.path))
+        if last or (save_every and loop.steps_done % save_every == 0):
+            checkpoints.save(run, loop, before)
+
+
+def _assess(when: str, loop: Loop, held_out: Sequence[Problem], display: Display) -> dict[str, Any]:
+    params = setup.sampling_params(loop.config, loop.config.eval_samples, loop.config.eval_temperature)
+    trajectories = _episodes(loop.collector, held_out, params, display)
+    result = summarise(trajectories) if held_out else {}
+    display.evaluation(when, result)
+    return {"result": result, "rewards": problem_rewards(trajectories)}
+
+
+def _compare(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
+    """Two figures from 0 to 1. A reward on another scale has no score, but it does have a win rate."""
+    old, new = before["result"], after["result"]
+    figures: tuple[str | None, float | None, float | None] = (None, None, None)
+    if "score" in old and "score" in new:
+        figures = ("score", old["score"], new["score"])
+    elif old:
+        figures = ("win_rate", 0.5, win_rate(before["rewards"], after["rewards"]))
+    names = ("eval_metric", "eval_before", "eval_after")
+    return dict(zip(names, figures, strict=True)) | {"before": old, "after": new}
+
+
+def _check_resumable(path: Path, config: TrainConfig) -> None:
     before, now = load_config(path / "config.toml").model_dump(), config.model_dump()
     for key in sorted(now.keys() - FREE_ON_RESUME):
         if before[key] != now[key]:
@@ -86,7 +125,6 @@ def _resumable_path(config: TrainConfig) -> Path:
         raise ValueError(
             f"{path} has finished and kept no checkpoint: start a new run with --model {path / 'model'}"
         )
-    return path
 
 
 def evaluate(config: EvalConfig, *, rewards: setup.Rewards = None, quiet: bool = False) -> dict[str, float]:
@@ -94,12 +132,12 @@ def evaluate(config: EvalConfig, *, rewards: setup.Rewards = None, quiet: bool =
     if config.out is not None:
         if Path(config.out).exists():
             raise FileExistsError(f"{config.out} exists: choose another --out")
-        Path(config.out).parent.mkdir(parents=True, exist_ok=True)
+        run_folder.check_writable(Path(config.out).parent)
     if config.data is None:
         problems = addition_problems(config.limit or 200, config.seed)[1]
     else:
         problems = setup.file_problems(config, config.data)[: config.limit]
-    scorer = setup.make_scorer(config, rewards)
+    scorer = setup.make_scorer(config, rewards, problems[0])
     with Display(quiet) as display:
         display.activity(f"loading {config.model}")
         collector = setup.make_collector(config, load_model(config.model, "auto"), scorer)
@@ -108,7 +146,7 @@ def evaluate(config: EvalConfig, *, rewards: setup.Rewards = None, quiet: bool =
         params = setup.sampling_params(config, config.samples, config.temperature)
         trajectories = _episodes(collector, problems, params, display)
     if config.out is not None:
-        append_lines(Path(config.out), map(episode, trajectories))
+        run_folder.append_lines(Path(config.out), map(run_folder.episode, trajectories))
     return summarise(trajectories)
 
 

@@ -21,6 +21,10 @@ from fastrl.train.config import TrainConfig
 from fastrl.types import PackedBatch, Trajectory
 
 
+class RejectedUpdate(FloatingPointError):
+    """The gradient was not finite, so it never reached the weights."""
+
+
 class Learner:
     def __init__(self, model: Model, config: TrainConfig, autocast: bool = False) -> None:
         self.model, self.config, self.algorithm = model, config, ALGORITHMS[config.algorithm]
@@ -32,38 +36,44 @@ class Learner:
             self.parameters, config.learning_rate, (0.9, 0.95), weight_decay=config.weight_decay, fused=True
         )
 
-    def update(self, trajectories: Sequence[Trajectory]) -> dict[str, float]:
+    def update(self, trajectories: Sequence[Trajectory]) -> dict[str, float | None]:
         config, algorithm = self.config, self.algorithm
         lengths = torch.tensor([0 if t.reward is None else len(t.logprobs) for t in trajectories])
         sampled = pad_sequence([torch.tensor(t.logprobs) for t in trajectories], batch_first=True)
         mask = torch.arange(sampled.shape[1]) < lengths[:, None]
-        reference = self._reference_logprobs(trajectories, sampled)
-        penalised = reference is not None and algorithm.kl_in_reward
+        reference = penalties = None
+        if self.reference is not None:
+            reference = self._frozen_logprobs(self.reference, trajectories, sampled)
+            if algorithm.kl_in_reward:
+                # Not the sampler's log-probs: whitening would blow their rounding up into a full update.
+                current = self._frozen_logprobs(self.model, trajectories, sampled)
+                penalties = config.kl_coef * (current - reference) * mask
         experience = Experience(
             torch.tensor(
                 [math.nan if t.reward is None else t.reward for t in trajectories], dtype=torch.float64
             ),
             torch.tensor([t.group for t in trajectories]),
             mask,
-            config.kl_coef * (sampled - reference) * mask if reference is not None and penalised else None,
+            penalties,
             config.max_tokens,
         )
         advantages = algorithm.advantages(experience).float().reshape(len(mask), -1) * mask
 
         # The denominator counts the whole batch, so dropping and splitting leave the gradient as it is.
         normalizer = denominator(lengths, algorithm.reduction, config.max_tokens).item()
-        matters = mask.any(1) if reference is not None and not penalised else advantages.any(1)
+        matters = mask.any(1) if reference is not None and penalties is None else advantages.any(1)
         kept = matters.nonzero().flatten()
         batches = self._pack([trajectories[i] for i in kept.tolist()])
         columns = {"advantages": advantages[kept], "sampled": sampled[kept]}
         if reference is not None:
             columns["reference"] = reference[kept]
 
-        metrics = {"loss": 0.0, "grad_norm": 0.0}
+        metrics: dict[str, float | None] = {"loss": 0.0, "grad_norm": 0.0}
+        metrics |= dict.fromkeys(["clip_fraction", "sampler_gap", "sampler_kl", "kl"])  # None until measured
         old_logprobs: dict[int, Tensor] = {}
         for _ in range(config.epochs if batches else 0):
             try:
-                metrics = self._backward(batches, columns, old_logprobs, normalizer)
+                metrics |= self._backward(batches, columns, old_logprobs, normalizer)
                 metrics["grad_norm"] = self._step()
             finally:
                 self.optimizer.zero_grad()
@@ -78,12 +88,10 @@ class Learner:
             return packed_logprobs(model, batch, self.config.temperature)[0]
 
     @torch.no_grad()
-    def _reference_logprobs(self, trajectories: Sequence[Trajectory], like: Tensor) -> Tensor | None:
-        if self.reference is None:
-            return None
+    def _frozen_logprobs(self, model: Model, trajectories: Sequence[Trajectory], like: Tensor) -> Tensor:
         result = torch.zeros_like(like)
         for batch in self._pack(trajectories):
-            result[batch.members, : batch.layout.shape[1]] = self._logprobs(self.reference, batch).cpu()
+            result[batch.members, : batch.layout.shape[1]] = self._logprobs(model, batch).cpu()
         return result
 
     def _backward(
@@ -129,7 +137,7 @@ class Learner:
     def _step(self) -> float:
         norm = torch.nn.utils.get_total_norm([p.grad for p in self.parameters if p.grad is not None])
         if not norm.isfinite():
-            raise FloatingPointError(
+            raise RejectedUpdate(
                 f"the gradient's norm is {norm.item()}, so this update was not applied: "
                 "check the size of the rewards and the learning rate"
             )

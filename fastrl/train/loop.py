@@ -6,11 +6,19 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
+from typing import NamedTuple
 
 from fastrl.engine import SamplingParams
-from fastrl.rollout.collector import Collector, Rollout
+from fastrl.rollout.collector import Collector
 from fastrl.train.learner import Learner
 from fastrl.types import Problem, Trajectory
+
+
+class Samples(NamedTuple):
+    batch: list[Trajectory]  # to learn from
+    sampled: list[Trajectory]  # all that it took to fill the batch
+    reward_metrics: dict[str, float]
+    seconds: float
 
 
 class Loop:
@@ -26,15 +34,18 @@ class Loop:
 
     def step(self) -> tuple[dict[str, float | None], list[Trajectory]]:
         """Returns the step's metrics, and every episode that it sampled."""
+        return self.learn(self.sample())
+
+    def learn(self, samples: Samples) -> tuple[dict[str, float | None], list[Trajectory]]:
+        batch, sampled, reward_metrics, rollout_seconds = samples
         engine, start = self.collector.engine, time.perf_counter()
-        batch, (sampled, reward_metrics) = self._sample()
-        rollout_seconds = time.perf_counter() - start
 
         engine.release()
         update_metrics = self.learner.update(batch)
         if update_metrics["trained_tokens"]:
             engine.update_weights(self.learner.model.named_parameters())
         self.steps_done += 1
+        self.problems_used += len(_groups(sampled))
 
         rewards = [reward for trajectory in sampled if (reward := trajectory.reward) is not None]
         logprobs = [logp for trajectory in sampled for logp in trajectory.logprobs]
@@ -48,18 +59,20 @@ class Loop:
             "flat_groups": fmean(not _varies(group) for group in _groups(sampled)),
             "tokens_per_second": len(logprobs) / rollout_seconds,
             "rollout_seconds": rollout_seconds,
-            "step_seconds": time.perf_counter() - start,
+            "step_seconds": rollout_seconds + time.perf_counter() - start,
         }
         return metrics | reward_metrics, sampled
 
-    def _sample(self) -> tuple[list[Trajectory], Rollout]:
-        """The batch to learn from, and all that was sampled to fill it."""
+    def sample(self) -> Samples:
+        """Changes no state, so a step that fails is sampled the same way when it is tried again."""
+        start = time.perf_counter()
         wanted, rounds = self.config.prompts_per_step, self.learner.algorithm.sampling_rounds
         sampled: list[Trajectory] = []
         metrics: dict[str, list[float]] = {}
         for attempt in range(rounds):
-            params = replace(self.sampling, seed=self.config.seed + ((self.problems_used + 1) << 64))
-            problems = [self._next_problem() for _ in range(wanted)]
+            first = self.problems_used + attempt * wanted
+            params = replace(self.sampling, seed=self.config.seed + ((first + 1) << 64))
+            problems = [self._problem(first + i) for i in range(wanted)]
             rollout = self.collector.collect(problems, params, self.steps_done, self.config.steps)
             sampled += [replace(t, group=t.group + attempt * wanted) for t in rollout.trajectories]
             for name, value in rollout.metrics.items():
@@ -68,14 +81,14 @@ class Loop:
             if len(useful) == wanted:
                 break
         batch = list(itertools.chain(*useful)) if rounds > 1 and useful else sampled
-        return batch, Rollout(sampled, {name: fmean(values) for name, values in metrics.items()})
+        means = {name: sum(values) / len(values) for name, values in metrics.items()}
+        return Samples(batch, sampled, means, time.perf_counter() - start)
 
-    def _next_problem(self) -> Problem:
-        epoch, index = divmod(self.problems_used, len(self.problems))
+    def _problem(self, number: int) -> Problem:
+        epoch, index = divmod(number, len(self.problems))
         if epoch != self._epoch:
             shuffler = random.Random(f"{self.config.seed} {epoch}")
             self._epoch, self._order = epoch, shuffler.sample(self.problems, len(self.problems))
-        self.problems_used += 1
         return self._order[index]
 
 

@@ -10,6 +10,11 @@ from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedCo
 from fastrl.engine import Engine
 from fastrl.train.config import TrainConfig
 
+OUTCOMES = {
+    "score": "held-out score {eval_before:.1%} -> {eval_after:.1%}",
+    "win_rate": "held-out win rate against the starting model {eval_after:.1%}",
+}
+
 
 class Display:
     def __init__(self, quiet: bool) -> None:
@@ -53,25 +58,30 @@ class Display:
 
     def evaluation(self, when: str, result: Mapping[str, float]) -> None:
         if result:
+            # Accuracy says little about a reward that is not just right or wrong.
+            binary = result.get("score") == result["accuracy"]
+            accuracy = f"accuracy {result['accuracy']:.1%}, " if binary else ""
             self._console.print(
-                f"held out, {when}: accuracy {result['accuracy']:.1%}, reward {result['reward']:.3f}, "
+                f"held out, {when}: {accuracy}reward {result['reward']:.3f}, "
                 f"length {result['length']:.1f}, cut off {result['truncated']:.0%}",
                 style="bold",
             )
+
+    def say(self, message: str) -> None:
+        self._console.print(message)
 
     def step(self, metrics: Mapping[str, Any], steps: int) -> None:
         reward = " none" if metrics["reward"] is None else f"{metrics['reward']:.3f}"
         note = "" if metrics["trained_tokens"] else "  (no update: rewards do not differ)"
         self._console.print(
-            f"step {metrics['step']:>{len(str(steps))}}/{steps}  reward {reward}  length {metrics['length']:5.1f}  "
-            f"{metrics['tokens_per_second']:5.0f} tokens/s  {metrics['step_seconds']:5.1f} s{note}"
+            f"step {metrics['step']:>{len(str(steps))}}/{steps}  reward {reward}  "
+            f"length {metrics['length']:5.1f}  {metrics['tokens_per_second']:5.0f} tokens/s  "
+            f"{metrics['step_seconds']:5.1f} s{note}"
         )
 
     def end(self, summary: Mapping[str, Any]) -> None:
-        if summary["eval_after"] is not None:
-            self._console.print(
-                "held-out score {eval_before:.1%} -> {eval_after:.1%}".format_map(summary), style="bold"
-            )
+        if line := OUTCOMES.get(summary["eval_metric"]):
+            self._console.print(line.format_map(summary), style="bold")
         self._console.print(
             f"done in {summary['seconds']:.0f} s; the model is in {Path(summary['out'], 'model')}"
         )

@@ -1,13 +1,21 @@
 """What a run leaves on disk. docs/run-folder.md describes the format."""
 
+import contextlib
+import fcntl
+import itertools
 import json
+import math
 import os
 import shutil
+import tempfile
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
+
+from fastrl.models.loading import Model, Tokenizer, save_model
 from fastrl.train.config import TrainConfig
 from fastrl.train.config_files import FORMAT_VERSION, to_toml
 from fastrl.types import Trajectory
@@ -15,44 +23,96 @@ from fastrl.types import Trajectory
 LOGS = ("metrics.jsonl", "episodes.jsonl")
 
 
-def unused_path(out: str | None) -> Path:
-    """Where a new run goes. Nothing is created yet, so a run that fails to start leaves nothing."""
-    if out is None:
-        return Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
-    path = Path(out)
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise FileExistsError(
-            f"{out} exists and is not an empty folder: choose another --out, or pass --resume"
-        )
-    return path
+def new_path() -> Path:
+    stem = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+    paths = (Path("runs", f"{stem}-{n}" if n else stem) for n in itertools.count())
+    return next(path for path in paths if not path.exists())
+
+
+def is_run(path: Path) -> bool:
+    """A config.toml alone may be someone's own, in a folder that is not ours to write over."""
+    return (path / "config.toml").is_file() and (path / LOGS[0]).is_file()
+
+
+def check_writable(folder: Path) -> None:
+    """Creates it if need be."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        cause = "a file is in the way" if isinstance(error, FileExistsError) else error.strerror
+        raise OSError(f"cannot write to {folder}: {cause}. Choose another --out") from None
+
+
+@contextlib.contextmanager
+def claim(path: Path, resume: bool) -> Iterator["RunFolder"]:
+    """The folder, for this run alone. One that fails before its first step leaves nothing behind."""
+    created = [folder for folder in (path, *path.parents) if not os.path.lexists(folder)]
+    check_writable(path)
+    with _locked(path):
+        # A folder that never began may be resumed, so that one command can both start and restart a job.
+        empty = not any(path.iterdir())
+        if not empty and not (resume and is_run(path)):
+            advice = ", or pass --resume" if is_run(path) else ""
+            raise FileExistsError(f"{path} exists and is not empty: choose another --out{advice}")
+        run = RunFolder(path)
+        try:
+            yield run
+        except BaseException:
+            if empty and not any(run.log_sizes.values()) and not (path / "checkpoints").exists():
+                with contextlib.suppress(OSError):
+                    for name in ("config.toml", *LOGS):
+                        _remove(path / name)
+                    for folder in created:
+                        folder.rmdir()
+            raise
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    handle = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise FileExistsError(f"another run is writing to {folder}") from None
+        except OSError:
+            pass  # some network file systems have no locks
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            fcntl.flock(handle, fcntl.LOCK_UN)  # closing is not enough if a reward function has forked
+        os.close(handle)
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        path.mkdir(parents=True, exist_ok=True)
+        self.log_sizes = dict.fromkeys(LOGS, 0)  # in bytes, up to the last step that was logged in full
 
     def write_config(self, config: TrainConfig) -> None:
         self.replace("config.toml", lambda file: file.write_text(to_toml(config), "utf-8"))
 
+    def write_model(self, model: Model, tokenizer: Tokenizer) -> None:
+        self.replace("model", lambda folder: save_model(model, tokenizer, folder))
+
     def write_summary(self, summary: Mapping[str, Any]) -> None:
-        text = json.dumps({"format_version": FORMAT_VERSION, **summary}, indent=2)
+        text = json.dumps(_plain({"format_version": FORMAT_VERSION, **summary}), indent=2)
         self.replace("summary.json", lambda file: file.write_text(text + "\n", "utf-8"))
 
     def log(self, metrics: Mapping[str, Any], trajectories: Iterable[Trajectory]) -> None:
+        _remove(self.path / "summary.json")  # of a finished run that is now going further
         append_lines(
             self.path / "episodes.jsonl", ({"step": metrics["step"], **episode(t)} for t in trajectories)
         )
         append_lines(self.path / "metrics.jsonl", [metrics])
-
-    def log_sizes(self) -> dict[str, int]:
-        return {name: (self.path / name).stat().st_size for name in LOGS}
+        self.log_sizes = {name: (self.path / name).stat().st_size for name in LOGS}
 
     def cut_logs(self, sizes: Mapping[str, int]) -> None:
         """Back to where they stood at a checkpoint: the steps after it will be logged again."""
         for name in LOGS:
             with open(self.path / name, "ab") as file:
-                file.truncate(min(file.tell(), sizes.get(name, 0)))
+                self.log_sizes[name] = file.truncate(min(file.tell(), sizes.get(name, 0)))
 
     def replace(self, name: str, write: Callable[[Path], object]) -> None:
         """Writes a file or folder under another name first, so that it is never seen half written."""
@@ -70,6 +130,8 @@ class RunFolder:
                 final.rename(old)
             draft.replace(final)
             _remove(old)
+        except (OSError, SafetensorError) as error:
+            raise OSError(f"cannot write {final}: {error}") from error
         finally:
             _remove(draft)
 
@@ -95,4 +157,17 @@ def episode(trajectory: Trajectory) -> dict[str, Any]:
 
 def append_lines(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
     with open(path, "a", encoding="utf-8") as file:
-        file.write("".join(json.dumps(record, default=str) + "\n" for record in records))
+        file.write("".join(json.dumps(_plain(record)) + "\n" for record in records))
+
+
+def _plain(value: Any) -> Any:
+    """As strict JSON, which has no NaN, whatever a reward function logs or a data file holds."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if value is None or isinstance(value, int | str):
+        return value
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return _plain(value.tolist()) if hasattr(value, "tolist") else str(value)

@@ -12,6 +12,7 @@ from fastrl.envs.addition import addition_problems
 from fastrl.envs.problems import hold_out, read_problems
 from fastrl.models.loading import Model, load_model, load_tokenizer, resolve_device
 from fastrl.ops import backends
+from fastrl.rewards.arguments import Batch, TrainerState, select
 from fastrl.rewards.loading import load_reward
 from fastrl.rewards.scoring import Scorer
 from fastrl.rollout.collector import Collector
@@ -28,16 +29,27 @@ def split_problems(config: TrainConfig) -> tuple[list[Problem], list[Problem]]:
     """(train, held out)"""
     if config.data is None:
         return addition_problems(config.eval_size, config.seed)
-    return hold_out(file_problems(config, config.data), config.eval_size, config.seed)
+    problems = file_problems(config, config.data)
+    return hold_out(problems, config.eval_size, config.seed) if config.eval_size else (problems, [])
 
 
 def file_problems(config: Config, path: str) -> list[Problem]:
     return read_problems(path, prompt_column=config.prompt_column, answer_column=config.answer_column)
 
 
-def make_scorer(config: Config, rewards: Rewards) -> Scorer:
+def make_scorer(config: Config, rewards: Rewards, example: Problem) -> Scorer:
+    """A function that needs a column which the data lacks fails here, before anything slow."""
     functions = [rewards] if callable(rewards) else rewards or [load_reward(spec) for spec in config.reward]
-    return Scorer(functions, config.reward_weights, config.reward_timeout)
+    scorer = Scorer(functions, config.reward_weights, config.reward_timeout)
+    arguments = Batch([example], [""], [[]], TrainerState(0, 0)).arguments()
+    for name, function in scorer.functions.items():
+        if lacking := select(function, arguments)[1]:
+            raise ValueError(
+                f"reward function {name} needs the column {lacking[0]!r}, and besides the prompt "
+                f"{config.data or 'the built-in task'} has {', '.join(example.columns) or 'none'}"
+                + (": name it with --answer-column, or choose a --reward" if lacking[0] == "answer" else "")
+            )
+    return scorer
 
 
 def make_collector(config: Config, model: Model, scorer: Scorer) -> Collector:
