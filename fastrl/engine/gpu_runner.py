@@ -40,10 +40,10 @@ class GpuRunner:
         self.page_bytes = 2 * len(architecture.windows) * torch.Size(self.page_shape).numel() * dtype.itemsize
         self.rotation = architecture.rotation(torch.arange(architecture.context, device=device))
 
-        chosen = {
-            op: backends.choose(op, backend, torch.empty(0, dtype=dtype, device=device))
-            for op in ("append_kv", "paged_attention", "sample")
-        }
+        # A backend is chosen, and checked, for the dtype that it will be given.
+        activations = self.rotation.new_empty(0, dtype=dtype)
+        inputs = {"append_kv": activations, "paged_attention": activations, "sample": self.rotation}
+        chosen = {op: backends.choose(op, backend, like) for op, like in inputs.items()}
         self.kernels: dict[str, Any] = {
             op: getattr(backends.kernels(name), op) for op, name in chosen.items()
         }

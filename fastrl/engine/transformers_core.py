@@ -34,6 +34,9 @@ class TransformersCore:
         accepted = inspect.signature(model.forward).parameters
         # A forward swallows a keyword that it does not know, and would then forget the context.
         self.cache_name = next((name for name in ("cache", "past_key_values") if name in accepted), None)
+        # Some models need a cached step's position. RoBERTa's kind counts from an offset of its own.
+        counts_itself = any(hasattr(part, "create_position_ids_from_input_ids") for part in model.modules())
+        self.takes_positions = "position_ids" in accepted and not counts_itself
         self.options: dict[str, Any] = {"use_cache": self.cache_name is not None}
         if "logits_to_keep" in accepted:
             self.options["logits_to_keep"] = 1
@@ -75,6 +78,8 @@ class TransformersCore:
             context = {"attention_mask": torch.ones_like(ids)}
         else:
             context = {str(self.cache_name): cohort.cache}
+            if self.takes_positions:
+                context["position_ids"] = torch.full_like(ids, len(cohort.samples[0].tokens) - 1)
         with torch.autocast(ids.device.type, enabled=False):
             output = self.model(input_ids=ids, return_dict=True, **context, **self.options)
         cache = output.get(self.cache_name)

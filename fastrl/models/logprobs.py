@@ -65,7 +65,8 @@ def _through_transformers(
         line_of_row.append(len(paths) - 1)
     width, device = max(map(len, paths)), batch.tokens.device
     rows = torch.tensor([path + [-1] * (width - len(path)) for path in paths], device=device)
-    logits = model(input_ids=batch.tokens[rows], attention_mask=(rows >= 0).long(), use_cache=False).logits
+    # No token sees the padding after it. Masked, it could leave a sliding window with no keys, and so NaN.
+    logits = model(input_ids=batch.tokens[rows], attention_mask=torch.ones_like(rows), use_cache=False).logits
     lines = torch.tensor(line_of_row, device=device)[batch.target_rows]
     logits = _take(logits.flatten(0, 1), lines * width + batch.positions[batch.target_rows])
     if with_entropy:

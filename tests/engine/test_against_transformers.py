@@ -18,12 +18,13 @@ def test_logprobs_and_greedy_output(variant, cpu_level):
     assert_matches(model, engine.generate(prompts, params(temperature=0, max_tokens=20)), greedy=True)
 
 
+@pytest.mark.parametrize(("dtype", "atol"), [("bfloat16", 0.1), ("int8", 0.25)])
 @pytest.mark.parametrize("variant", ["llama-odd-sizes", "qwen2", "qwen3-odd-sizes", "mistral-sliding"])
-def test_bfloat16(variant, cpu_level):
+def test_low_precision(variant, dtype, atol, cpu_level):
     model = tiny.model(**tiny.VARIANTS[variant])
-    engine = build(model, dtype="bfloat16")
-    assert engine.dtype == torch.bfloat16
-    assert_matches(model, engine.generate(tiny.prompts(3, 37), params(n=2)), atol=0.1)
+    engine = build(model, dtype=dtype)
+    assert engine.dtype == getattr(torch, dtype)
+    assert_matches(model, engine.generate(tiny.prompts(3, 37), params(n=2)), atol=atol)
 
 
 def test_a_half_precision_model_keeps_exact_rope_frequencies():
@@ -94,6 +95,19 @@ def test_fallback_says_so_and_matches(kind):
     assert len({len(completion.token_ids) for group in groups for completion in group}) > 2
     assert_matches(model, groups, atol=1e-4)
     assert_matches(model, engine.generate(tiny.prompts(5), params(temperature=0)), atol=1e-4, greedy=True)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("bamba", {"attn_layer_indices": [1], "mamba_n_heads": 8, "mamba_d_state": 4, "mamba_chunk_size": 8}),
+        ("roberta", {"is_decoder": True}),
+        ("openai-gpt", {}),
+    ],
+)
+def test_fallback_for_models_that_need_positions_or_count_their_own_or_have_no_cache(kind, settings):
+    model = tiny.model(kind, **settings)
+    assert_matches(model, build(model).generate(tiny.prompts(9), params(n=2, max_tokens=4)), atol=1e-4)
 
 
 @pytest.mark.parametrize("kind", tiny.FALLBACK)

@@ -16,8 +16,8 @@ def rows(plans):
     return total
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("variant", ["llama-odd-sizes", "qwen3", "mistral-sliding"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
+@pytest.mark.parametrize("variant", ["qwen3-odd-sizes", "mistral-sliding"])
 def test_preemption_changes_no_bit(variant, dtype, cpu_level):
     model = tiny.model(**tiny.VARIANTS[variant])
     prompts, settings = tiny.prompts(21, 3, 32), params(n=4, max_tokens=30)

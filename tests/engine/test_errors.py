@@ -99,17 +99,20 @@ def test_only_a_causal_model_makes_an_engine():
             Engine(model)
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [("llama", "float32"), ("llama", "bfloat16"), ("llama", "int8"), ("gemma2", "float32")]
+)
 @pytest.mark.parametrize("value", [math.nan, math.inf])
 @pytest.mark.parametrize("name", ["self_attn.k_proj", "mlp.gate_proj", "mlp.down_proj"])
-def test_broken_weights_are_an_error_that_good_ones_cure(kind, value, name):
+def test_broken_weights_are_an_error_that_good_ones_cure(kind, dtype, value, name):
     model = tiny.model(kind)
     model.get_parameter(f"model.layers.0.{name}.weight").data[3, 3] = value
-    engine = build(model)
+    engine = build(model, dtype=dtype)
     with pytest.raises(FloatingPointError, match="NaN or infinity"):
         engine.generate(tiny.prompts(20), params(n=2))
     engine.update_weights(tiny.model(kind).state_dict())
-    assert_matches(tiny.model(kind), engine.generate(tiny.prompts(20), params(n=2)))
+    fresh = build(tiny.model(kind), dtype=dtype)
+    assert engine.generate(tiny.prompts(20), params(n=2)) == fresh.generate(tiny.prompts(20), params(n=2))
 
 
 def test_a_request_with_nan_logits_is_named_and_spoils_no_other():

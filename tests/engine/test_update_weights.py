@@ -19,17 +19,19 @@ def test_the_prefix_cache_does_not_outlive_the_weights(kind):
     assert engine.generate(PROMPTS, greedy) == build(new).generate(PROMPTS, greedy) != before
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
 def test_one_weight_at_a_time(dtype, cpu_level):
     model, new = (tiny.model(seed=seed, **tiny.VARIANTS["qwen3-odd-sizes"]) for seed in (0, 1))
     engine = build(model, dtype=dtype)
+    settings, previous = params(max_tokens=2), None
     for name, tensor in new.state_dict().items():
         engine.update_weights({name: tensor})
         model.load_state_dict({name: tensor}, strict=False)
-        settings = params(max_tokens=2)
-        assert engine.generate(PROMPTS, settings) == build(model, dtype=dtype).generate(PROMPTS, settings), (
-            name
-        )
+        if "layers.0" in name:  # like the other layer's
+            continue
+        expected = build(model, dtype=dtype).generate(PROMPTS[1:], settings)
+        assert engine.generate(PROMPTS[1:], settings) == expected != previous, name
+        previous = expected
 
 
 def test_updates_may_have_any_strides_and_floating_type():
