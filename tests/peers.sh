@@ -1,0 +1,17 @@
+#!/usr/bin/env bash
+# Installs the libraries that tests/integrations compares against: tests/peers.sh [PYTHON]
+set -euo pipefail
+python=${1:-python}
+pip=("$python" -m pip install --quiet --disable-pip-version-check)
+
+# Pinning what is installed makes pip fail where it would otherwise replace it.
+read -ra kept < <("$python" -c '
+from importlib.metadata import version
+print(*(name + "==" + version(name) for name in ("torch", "transformers")))')
+"${pip[@]}" "${kept[@]}" trl==1.20.0 peft==0.22.0 torchrl==0.15.0
+
+# These need CUDA and another transformers, so they go bare into a folder that only their tests see.
+apart=$("$python" -c 'import sys; print(sys.prefix)')/fastrl-peers
+"${pip[@]}" --no-deps --upgrade --no-compile --target "$apart" \
+    verl==0.9.1 openrlhf==0.11.2 \
+    omegaconf==2.3.0 antlr4-python3-runtime==4.9.3 codetiming orjson pylatexenc
