@@ -1,0 +1,104 @@
+import contextlib
+from statistics import fmean
+
+import pytest
+import tiny
+import torch
+from transformers import AutoModelForCausalLM
+
+from fastrl import SamplingParams
+from fastrl.algorithms import ALGORITHMS
+from fastrl.rewards.scoring import Scorer
+from fastrl.train import TrainConfig, setup
+from fastrl.train.run_folder import RunFolder
+from fastrl.types import Problem
+
+PROBLEMS = [Problem(f"p{i}", {"answer": i}) for i in range(12)]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tiny.save(tmp_path_factory.mktemp("model"))
+
+
+def low_ids(completion_ids):
+    return [fmean(token < 60 for token in ids) for ids in completion_ids]
+
+
+def make_loop(folder, reward=low_ids, **settings):
+    small = {"max_tokens": 3, "prompts_per_step": 4, "learning_rate": 0.02, "chat_template": False}
+    return setup.make_loop(TrainConfig(model=folder, **small | settings), PROBLEMS, Scorer([reward]))
+
+
+@pytest.mark.parametrize(("name", "kind"), [*((name, "llama") for name in ALGORITHMS), ("dr_grpo", "gpt2")])
+def test_a_tiny_model_learns_a_toy_reward(tmp_path, name, kind):
+    with pytest.warns(RuntimeWarning, match="fallback") if kind == "gpt2" else contextlib.nullcontext():
+        loop = make_loop(tiny.save(tmp_path, kind), algorithm=name)
+    rewards = [loop.step()[0]["reward"] for _ in range(20)]
+    assert rewards[0] < 0.4
+    assert fmean(rewards[-3:]) > 0.8
+
+
+def test_sampler_learner_and_reference_use_one_temperature(folder):
+    loop = make_loop(folder, temperature=0.5, kl_coef=0.1)
+    first, second = loop.step()[0], loop.step()[0]
+    assert first["clip_fraction"] == 0
+    assert first["kl"] < 1e-8
+    assert second["kl"] > 1e-3
+    assert max(first["sampler_gap"], second["sampler_gap"]) < 1e-4
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_tied_embeddings_stay_tied_in_learner_engine_and_saved_model(tmp_path, tied):
+    loop = make_loop(tiny.save(tmp_path / "start", tie_word_embeddings=tied))
+    loop.step()
+    engine = loop.collector.engine
+    RunFolder(tmp_path).write_model(loop.learner.model, engine.tokenizer)
+    [[sample]] = engine.generate([[5, 6, 7]], SamplingParams(max_tokens=4, seed=0))
+    for model in (loop.learner.model, AutoModelForCausalLM.from_pretrained(tmp_path / "model")):
+        assert (model.lm_head.weight is model.model.embed_tokens.weight) == tied
+        assert not torch.equal(model.lm_head.weight, tiny.model(tie_word_embeddings=tied).lm_head.weight)
+        logp = tiny.logprobs(model, [5, 6, 7], sample.token_ids).gather(1, torch.tensor([sample.token_ids]).T)
+        assert sample.logprobs == pytest.approx(logp.flatten().tolist(), abs=1e-4)
+
+
+def test_each_pass_over_the_data_has_every_problem_once_in_a_new_order(folder):
+    loop = make_loop(folder, group_size=2, learning_rate=0)
+    episodes = [t for _ in range(6) for t in loop.step()[1]]
+    order = [t.info["answer"] for t in episodes[::2]]
+    assert sorted(order[:12]) == sorted(order[12:]) == list(range(12))
+    assert order[:12] != order[12:]
+    assert len({tuple(t.token_ids) for t in episodes}) == len(episodes)
+
+
+def test_dapo_replaces_flat_groups_until_the_batch_is_full(folder):
+    def varies_on_odd_problems(answer):
+        return [index % 2 * (number % 2) for index, number in enumerate(answer)]
+
+    loop = make_loop(folder, varies_on_odd_problems, algorithm="dapo", group_size=2, prompts_per_step=6)
+    samples = loop.sample()
+    assert sorted(t.info["answer"] for t in samples.batch[::2]) == [1, 3, 5, 7, 9, 11]
+    assert len({t.group for t in samples.batch}) == 6
+    metrics, sampled = loop.learn(samples)
+    assert (len(sampled), loop.problems_used, metrics["flat_groups"], metrics["reward"]) == (
+        24,
+        12,
+        0.5,
+        0.25,
+    )
+
+
+def test_dapo_gives_up_after_four_rounds(folder):
+    metrics, sampled = make_loop(folder, lambda answer: answer, algorithm="dapo", group_size=2).step()
+    assert (len(sampled), metrics["flat_groups"]) == (4 * 4 * 2, 1)
+
+
+def test_a_step_without_an_update_has_the_same_metrics(folder):
+    idle = make_loop(folder, lambda answer: answer).step()[0]
+    assert (idle["trained_tokens"], idle["loss"]) == (0, 0)
+    assert {*idle} ^ {*make_loop(folder).step()[0]} == {"rewards/<lambda>", "rewards/low_ids"}
+
+
+def test_filtered_sampling_warns(folder):
+    with pytest.warns(RuntimeWarning, match="top_k and top_p"):
+        make_loop(folder, top_p=0.9)
