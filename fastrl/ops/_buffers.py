@@ -28,7 +28,7 @@ def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     lease = memoryview(block)  # torch holds this until the storage dies
     weakref.finalize(lease, _give_back, block).atexit = False
     storage = torch.frombuffer(lease, dtype=dtype, count=count).untyped_storage()
-    return like.new_empty(0, dtype=dtype).set_(storage, 0, shape)
+    return like.new_empty(0, dtype=dtype).set_(storage, 0, shape)  # type: ignore[call-overload]
 
 
 def drop_spare() -> None:

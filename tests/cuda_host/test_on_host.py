@@ -6,7 +6,12 @@ from pathlib import Path
 import pytest
 from cuda_host import host_build
 
-SUITE = ["tests/ops", "tests/paged", "tests/cuda_host/test_kernel_paths.py"]
+SUITE = [
+    "tests/ops",
+    "tests/paged",
+    "tests/engine/test_gpu_runner.py",
+    "tests/cuda_host/test_kernel_paths.py",
+]
 ORDERS = ["forward", "reverse"]
 EXPECTED = [
     "logprobs",
@@ -18,6 +23,8 @@ EXPECTED = [
     "append_kv",
     "paged_attention",
     "kernel_paths",
+    "gpu_runner",
+    "self_check",
 ]
 
 # Kernel, its text, what replaces that, the tests that must notice, and how.
