@@ -21,7 +21,7 @@ PYTHON
 
 verl() { # its full requirements include CUDA and another transformers
     "$python" "${install[@]}" --no-deps --upgrade --no-compile --target "$prefix/fastrl-verl" \
-        verl==0.9.1 omegaconf==2.3.0 antlr4-python3-runtime==4.9.3 codetiming ray msgpack protobuf
+        verl==0.9.1 omegaconf==2.3.0 antlr4-python3-runtime==4.9.3 codetiming ray msgpack protobuf orjson
 }
 
 llama() {

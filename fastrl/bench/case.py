@@ -16,6 +16,7 @@ class Settings:
     rounds: int | None = None  # None leaves it to each case
     model: str | None = "HuggingFaceTB/SmolLM2-135M-Instruct"  # None is random weights of that shape
     trl_micro_batches: tuple[int, ...] = ()
+    all_modes: bool = False  # of the generation peers, and not only the default
     without: tuple[str, ...] = ()  # contenders to skip
 
 

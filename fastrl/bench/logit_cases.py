@@ -115,7 +115,7 @@ def linear_logprobs(
             *limits.gemm(settings, 3 * 2 * rows * width * vocab, dtype),
         ],
         rounds=3 if device == "cpu" and rows * vocab > 1e7 else 9,
-        patience=15 if rows * vocab > 1e8 else 2,
+        patience=10 if rows * vocab > 1e8 else 2,
         notes=["The limit counts three products. Not keeping the logits takes a fourth, which caps at 75%."],
     )
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from fastrl.bench import logit_cases, token_cases
+from fastrl.bench import logit_cases, model_cases, token_cases
 from fastrl.bench.case import Case, Settings, skip
 
 VOCAB = 151936
@@ -45,15 +45,21 @@ def _recipes() -> dict[str, Recipe]:
     recipes = {name: Recipe("ops", make, large) for name, (make, large, _) in ops.items() if large}
     recipes |= {f"{name}-small": Recipe("small", make, small) for name, (make, _, small) in ops.items()}
 
+    for group, make in (("generation", model_cases.generation), ("training", model_cases.training)):
+        recipes[f"{group}-standard"] = Recipe(group, make, {"length": 128})
+        recipes[f"{group}-512"] = Recipe(group, make, {"length": 512})
+
     bases = {
         "logprobs-backward": _sizes(2, 128, 16384),
         "linear-logprobs": _sizes(2, 64, 16384),
         "gae": _sizes(128, 512),
         "ppo-loss": _sizes(128, 2048),
         "sample": _sizes(8, vocab=16384),
+        "generation": _sizes(4, 12),
     }
     for name, sizes in bases.items():
-        recipes[f"scale-{name}"] = base = Recipe("scaling", recipes[name].make, sizes)
+        make = model_cases.generation_alone if name == "generation" else recipes[name].make
+        recipes[f"scale-{name}"] = base = Recipe("scaling", make, sizes)
         recipes |= {f"scale-{name}-10x-{size}": base._replace(grown=size) for size in sizes}
     return recipes
 

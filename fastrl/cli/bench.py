@@ -31,6 +31,7 @@ def run(args: Sequence[str]) -> int:
             rounds=options.rounds,
             model=None if options.random_model else options.model,
             trl_micro_batches=tuple(options.trl_micro_batch),
+            all_modes=options.all_modes,
             without=tuple(options.without),
         )
         here, versions = machine.describe(settings), machine.versions()
@@ -64,6 +65,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--model", default=Settings.model, metavar="NAME", help="a Llama-type model's name or folder")
     add("--random-model", action="store_true", help="random weights in SmolLM2-135M's shape; no download")
     add("--smoke", action="store_true", help="tiny shapes and a tiny model, to check that the suite runs")
+    add("--all-modes", action="store_true", help="also try the other modes of llama.cpp and vLLM")
     add("--without", action="append", default=[], metavar="NAME", help="skip contenders that start with NAME")
     add(
         "--trl-micro-batch",

@@ -1,0 +1,1 @@
+"""What runs inside each model-scale contender's worker process."""

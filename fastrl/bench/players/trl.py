@@ -1,0 +1,73 @@
+"""A training step by TRL's GRPOTrainer, or by fastrl's subclass with the same arguments."""
+
+import importlib
+import tempfile
+import warnings
+from typing import Any
+
+import torch
+from datasets import Dataset
+from transformers import TrainerCallback
+from trl import GRPOConfig
+
+from fastrl.bench.players import task
+from fastrl.bench.serving import CHECK_TOKENS, Turns
+from fastrl.models.loading import load_tokenizer
+
+
+def play(turns: Turns, module: str, micro_batch: int) -> None:
+    workload = turns.workload
+    warnings.filterwarnings("error", "fastrl: .* is left to TRL")  # the subclass must not be timed as TRL
+    with tempfile.TemporaryDirectory() as output:
+        config = GRPOConfig(
+            output,
+            use_cpu=workload.device == "cpu",
+            bf16=False,
+            gradient_checkpointing=False,
+            optim="adamw_torch_fused",
+            per_device_train_batch_size=micro_batch,
+            gradient_accumulation_steps=workload.sequences // micro_batch,
+            num_generations=workload.samples,
+            max_completion_length=workload.new_tokens,
+            generation_kwargs={"min_new_tokens": workload.new_tokens},
+            loss_type="dr_grpo",
+            scale_rewards="none",
+            learning_rate=task.LEARNING_RATE,
+            lr_scheduler_type="constant",
+            max_steps=task.MOST_STEPS,
+            report_to=[],
+            save_strategy="no",
+            disable_tqdm=True,
+            model_init_kwargs={"dtype": "float32"},
+        )
+        data = Dataset.from_dict({"prompt": task.prompts(workload, load_tokenizer(workload.folder))})
+        trainer = importlib.import_module(module).GRPOTrainer(
+            workload.folder, task.reward(workload), config, data
+        )
+        trainer.add_callback(_TakingTurns(turns, trainer))
+        trainer.train()
+
+
+class _TakingTurns(TrainerCallback):
+    def __init__(self, turns: Turns, trainer: Any) -> None:
+        self.turns, self.trainer = turns, trainer
+
+    def on_train_begin(self, *_: Any, model: Any, optimizer: Any, **__: Any) -> None:
+        """Scores the second half of a few rows, and updates on that to allocate the optimiser's state."""
+        ids = torch.tensor(self.turns.workload.prompt_ids(0, 2 * CHECK_TOKENS), device=model.device)
+        score = self.trainer._get_per_token_logps_and_entropies
+        logp = score(model, ids, torch.ones_like(ids), CHECK_TOKENS)[0]
+        logp.mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        self.turns.ready({"logp": logp.tolist()})
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self.turns.begin()
+
+    def on_pre_optimizer_step(self, *_: Any, model: Any, **__: Any) -> None:
+        if not min(model.parameters(), key=torch.numel).grad.any():
+            raise RuntimeError("the step has no gradient")
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self.turns.end()
