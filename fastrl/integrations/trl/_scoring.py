@@ -64,7 +64,7 @@ def score(
 
 
 def _hidden_states(model: Model, batch: PackedBatch) -> Tensor:
-    """Those of the targets. Unlike fastrl's own trainer, TRL has a frozen padding row and checkpointing."""
+    """Those of the targets, as in `packed_logprobs` but with the model's activation checkpointing."""
     shape, body = Architecture.of(model), model.model
     tree = Tree(batch.positions, batch.subtree_end, shape.rotation(batch.positions))
     table = body.embed_tokens
