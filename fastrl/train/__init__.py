@@ -1,7 +1,19 @@
 """Training and evaluation. docs/training.md is the manual."""
 
-from fastrl.train.config import EvalConfig, TrainConfig
-from fastrl.train.config_files import load_config
-from fastrl.train.job import evaluate, train
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fastrl.train.config import EvalConfig, TrainConfig
+    from fastrl.train.config_files import load_config
+    from fastrl.train.job import evaluate, train
 
 __all__ = ["EvalConfig", "TrainConfig", "evaluate", "load_config", "train"]
+_HOMES = dict(zip(__all__, ("config", "config", "job", "config_files", "job"), strict=True))
+
+
+def __getattr__(name: str) -> Any:
+    # On first use, so that the loop and the learner import without pydantic and tomli-w.
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"fastrl.train.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'fastrl.train' has no attribute {name!r}")

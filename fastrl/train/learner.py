@@ -4,7 +4,7 @@ import copy
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -17,8 +17,10 @@ from fastrl.models.loading import Model
 from fastrl.models.logprobs import packed_logprobs
 from fastrl.models.packing import pack
 from fastrl.ops._reduction import denominator
-from fastrl.train.config import TrainConfig
 from fastrl.types import PackedBatch, Trajectory
+
+if TYPE_CHECKING:  # bench/gpu.py trains where there is no pydantic
+    from fastrl.train.config import TrainConfig
 
 
 class RejectedUpdate(FloatingPointError):
@@ -26,7 +28,7 @@ class RejectedUpdate(FloatingPointError):
 
 
 class Learner:
-    def __init__(self, model: Model, config: TrainConfig, autocast: bool = False) -> None:
+    def __init__(self, model: Model, config: "TrainConfig", autocast: bool = False) -> None:
         self.model, self.config, self.algorithm = model, config, ALGORITHMS[config.algorithm]
         self.device: torch.device = model.device
         self.autocast = autocast
