@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from fastrl.bench import logit_cases, model_cases, token_cases
+from fastrl.bench import logit_cases, model_cases, paged_cases, token_cases
 from fastrl.bench.case import Case, Settings, skip
 
 VOCAB = 151936
@@ -44,6 +44,8 @@ def _recipes() -> dict[str, Recipe]:
     }
     recipes = {name: Recipe("ops", make, large) for name, (make, large, _) in ops.items() if large}
     recipes |= {f"{name}-small": Recipe("small", make, small) for name, (make, _, small) in ops.items()}
+    recipes["append-kv"] = Recipe("gpu", paged_cases.append_kv, _sizes(256))
+    recipes["paged-attention"] = Recipe("gpu", paged_cases.paged_attention, _sizes(256, 256))
 
     for group, make in (("generation", model_cases.generation), ("training", model_cases.training)):
         recipes[f"{group}-standard"] = Recipe(group, make, {"length": 128})
