@@ -82,17 +82,26 @@ Candidates keep_between(Candidates from, float low, float high, Candidates to) {
 float find_floor(Candidates row, Candidates spare, float low, float top, double Tally::* measure,
                  double needed, float reach) {
   constexpr int kShrink = kLanes == 16 ? 4 : 32;  // how far the field must narrow to repay a copy
+  constexpr int kPatience = 5;
   float high = __builtin_nextafterf(top, kInfinity);
   double settled = 0;  // the measure of what was dropped for lying above the range
   Tally at_low = {0, double(row.size)}, at_high;
-  while (at_low.count - at_high.count > 1) {
+  if (high == kInfinity ||
+      high == top) {  // no float lies just above the largest, or above 0 without denormals
+    high = top, at_high = tally(row, top);
+    if (at_high.*measure >= needed) return top;
+  }
+  for (int probe = 0; at_low.count - at_high.count > 1; ++probe) {
+    const float halfway = 0.5 * low + 0.5 * high;
+    if (halfway <= low || halfway >= high) break;
+    // If all the rest are banned, stop: the walk down to them would take 150 more passes.
+    if (probe == kPatience && low == kLowest &&
+        tally(row, __builtin_nextafterf(low, 0)).count == at_high.count)
+      break;
     // Until the first floor is too low, look `reach` below the top and double it: low may be very far down.
-    const float middle = max(float(0.5 * low + 0.5 * high), high - reach);
+    const float middle = max(halfway, high - reach);
     reach *= 2;
-    if (middle <= low || middle >= high) {
-      if (__builtin_nextafterf(low, high) == high) return low;
-      continue;
-    }
+    if (middle >= high) continue;
     const Tally at_middle = tally(row, middle);
     if (at_middle.count > at_high.count && settled + at_middle.*measure >= needed) {
       low = middle, at_low = at_middle;

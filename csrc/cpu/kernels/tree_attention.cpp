@@ -22,7 +22,7 @@ struct Forest {
   Forest(In positions, In ends, Index window)
       : positions(positions.as<std::int32_t>()),
         subtree_end(ends.as<std::int32_t>()),
-        window(window ? window : INT32_MAX),
+        window(window ? min<Index>(window, INT32_MAX) : INT32_MAX),
         tokens(ends.size[0]),
         storage(tokens + 1),
         roots(reinterpret_cast<std::int32_t*>(storage[0])) {
@@ -66,9 +66,8 @@ struct QueryBlock {
   FASTRL_INLINE Vec masked(Vec scores, Index key, Index lane) const {
     const Ints query = lane_index() + int(first + lane);
     const Ints back = load_bytes<Ints>(positions + lane) - forest.positions[key];
-    return (query >= int(key)) & (query < forest.subtree_end[key]) & (back < int(forest.window))
-               ? scores
-               : splat(-kInfinity);
+    const Ints sees = (query >= int(key)) & (query < forest.subtree_end[key]) & (back < int(forest.window));
+    return sees ? scores : splat(-kInfinity);
   }
 };
 
