@@ -1,8 +1,11 @@
 """A model's log-probabilities of the targets of a packed batch."""
 
+import functools
+
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from fastrl import ops
 from fastrl.models.architecture import Architecture, why_not_native
@@ -42,7 +45,10 @@ def _natively(model: Model, batch: PackedBatch, temperature: float, with_entropy
     table = body.embed_tokens
     x = functional.embedding(batch.tokens, table.weight, table.padding_idx, sparse=shape.tied and fused)
     for layer, window in zip(body.layers, shape.windows, strict=True):
-        x = (cpu_layer if fused else portable_layer)(x, layer, shape, tree, window)
+        run = cpu_layer if fused else portable_layer
+        if layer.gradient_checkpointing and torch.is_grad_enabled():
+            run = functools.partial(checkpoint, run, use_reentrant=False)
+        x = run(x, layer, shape, tree, window)
     x = rms_norm(_take(x, batch.target_rows), body.norm.weight, shape.eps)
     if torch.is_autocast_enabled(x.device.type):
         half = torch.get_autocast_dtype(x.device.type)

@@ -14,7 +14,7 @@ MAX_BYTES = 1 << 20
 
 QUICK_START = "addition"
 RECIPES: dict[str, dict[str, Any]] = {
-    QUICK_START: {"steps": 80, "max_tokens": 12, "learning_rate": 2e-5, "eval_size": 200},
+    QUICK_START: {"steps": 60, "max_tokens": 12, "learning_rate": 1e-5, "eval_size": 200},
 }
 
 
