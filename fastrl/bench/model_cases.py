@@ -66,7 +66,7 @@ def _engines(work: Workload, flops: float, dtypes: list[str]) -> list[Contender]
     contenders = []
     for dtype in dtypes:
         for backend in ("cuda", "triton") if work.device == "cuda" else (None,):
-            name = " ".join(filter(None, ("fastrl", backend, dtype != "float32" and dtype)))
+            name = " ".join(filter(None, ("fastrl", backend, None if dtype == "float32" else dtype)))
             tolerance = 1e-3 if dtype == "float32" else ROUNDED
             contenders.append(Contender(name, "fastrl", partial(start, dtype, backend), tolerance, flops))
     return contenders
@@ -91,7 +91,7 @@ def _cpu_peers(settings: Settings, work: Workload) -> list[Contender]:
         return Worker(f"{PLAYERS}.vllm:play", work, str(python), compiled=compiled)
 
     modes = None if settings.all_modes else 1
-    starts = [
+    starts: list[tuple[str, Any]] = [
         *[(name, partial(llama_cpp, flags)) for name, flags in LLAMA_CPP_MODES.items()][:modes],
         ("CTranslate2", ctranslate2),
         *[("vLLM", partial(vllm, False)), ("vLLM, compiled", partial(vllm, True))][:modes],
@@ -156,7 +156,7 @@ def training(settings: Settings, length: int) -> Case:
             Contender(f"TRL, micro-batch {size}", "peer", partial(start, module="trl"), flops=theirs),
         ]
     blas = (
-        "Each rate is that trainer's own products over its whole step. TRL's run in torch.mm, so the two GEMM "
+        "A rate is that trainer's own products over its whole step. TRL's run in torch.mm, so the two GEMM "
         "lines show how much of the ratio is BLAS. The drop-in is fastrl.integrations.trl.GRPOTrainer."
     )
     return Case(

@@ -47,6 +47,7 @@ def _recipes() -> dict[str, Recipe]:
     recipes["append-kv"] = Recipe("gpu", paged_cases.append_kv, _sizes(256))
     recipes["paged-attention"] = Recipe("gpu", paged_cases.paged_attention, _sizes(256, 256))
 
+    make: Callable[..., Case]
     for group, make in (("generation", model_cases.generation), ("training", model_cases.training)):
         recipes[f"{group}-standard"] = Recipe(group, make, {"length": 128})
         recipes[f"{group}-512"] = Recipe(group, make, {"length": 512})
