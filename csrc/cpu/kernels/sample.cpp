@@ -86,8 +86,8 @@ float find_floor(Candidates row, Candidates spare, float low, float top, double 
   float high = __builtin_nextafterf(top, kInfinity);
   double settled = 0;  // the measure of what was dropped for lying above the range
   Tally at_low = {0, double(row.size)}, at_high;
-  if (high == kInfinity ||
-      high == top) {  // no float lies just above the largest, or above 0 without denormals
+  // No float lies just above the largest one, nor above 0 when denormals are flushed.
+  if (high == kInfinity || high == top) {
     high = top, at_high = tally(row, top);
     if (at_high.*measure >= needed) return top;
   }
