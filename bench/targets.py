@@ -24,9 +24,11 @@ class Target:
     needs: str | None = None  # a CPU flag
 
     def __str__(self) -> str:
-        rivals = f"the best of {'; '.join(self.rivals)}" if len(self.rivals) > 1 else self.rivals[0]
+        rivals = f"the best of ({', '.join(self.rivals)})" if len(self.rivals) > 1 else self.rivals[0]
         if self.figure == "peak_bytes":
             goal = f"at most {1 / self.ratio:.0%} of the memory of {rivals}"
+        elif self.ratio == 1:
+            goal = f"no slower than {rivals}"
         elif self.ratio < 1:
             goal = f"within {1 / self.ratio:g}x of {rivals}"
         else:

@@ -1,6 +1,8 @@
 """Generation by vLLM's CPU build, in its own environment."""
 
 import os
+import sys
+from pathlib import Path
 
 from fastrl.bench.serving import CHECK_TOKENS, Turns, serve_generation
 
@@ -15,6 +17,8 @@ def play(turns: Turns, compiled: bool) -> None:
         GLOO_SOCKET_IFNAME="lo",
         VLLM_NO_USAGE_STATS="1",
     )
+    if (openmp := Path(sys.prefix, "lib", "libiomp5.so")).exists():
+        os.environ["LD_PRELOAD"] = str(openmp)  # vLLM asks for it on x86, for the processes that it starts
     from vllm import LLM, SamplingParams
 
     engine = LLM(
