@@ -61,7 +61,7 @@ constexpr Index kPageSize = 16;
     Out grad_q, Out grad_k, Out grad_v, Index window)                                                         \
   X(pack_weight, In words, Out panels)                                                                        \
   X(quantize_weight, In matrix, Out words, Out scales)                                                        \
-  X(decode, const Decoder& model, const Step& step, Out tokens, Out logp)
+  X(decode, const Decoder& model, const Step& step, Out logits, Out tokens, Out logp)
 // clang-format on
 
 // One instruction set's build of them all.

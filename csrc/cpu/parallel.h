@@ -1,4 +1,4 @@
-// Threads. OpenMP is the runtime that torch has loaded, so the two share one pool.
+// Threads. Built by g++, OpenMP is the runtime that torch has loaded, so the two share one pool.
 #pragma once
 
 #ifdef _OPENMP

@@ -15,9 +15,10 @@ from fastrl.bench.workload import Workload
 from fastrl.ops import backends
 
 PLAYERS = "fastrl.bench.players"
-ROUNDED = 0.15  # the tolerance on log-probs below float32
+TOLERANCES = {"float32": 1e-3, "bfloat16": 0.15, "int8": 0.3}  # on log-probs after random prompts
 LLAMA_CPP_MODES = {  # the first is the default
     "llama.cpp": "--no-kv-unified --flash-attn off",
+    "llama.cpp, no BLAS": "--no-kv-unified --flash-attn off --device none",
     "llama.cpp, flash attention": "--no-kv-unified --flash-attn on",
     "llama.cpp, unified cache": "--kv-unified --flash-attn off",
     "llama.cpp, unified cache and flash attention": "--kv-unified --flash-attn on",
@@ -67,7 +68,7 @@ def _engines(work: Workload, flops: float, dtypes: list[str]) -> list[Contender]
     for dtype in dtypes:
         for backend in ("cuda", "triton") if work.device == "cuda" else (None,):
             name = " ".join(filter(None, ("fastrl", backend, None if dtype == "float32" else dtype)))
-            tolerance = 1e-3 if dtype == "float32" else ROUNDED
+            tolerance = TOLERANCES[dtype]
             contenders.append(Contender(name, "fastrl", partial(start, dtype, backend), tolerance, flops))
     return contenders
 
@@ -123,7 +124,7 @@ def generation(settings: Settings, length: int) -> Case:
             *(
                 _cpu_peers(settings, work)
                 if on_cpu
-                else [transformers("transformers bfloat16", "bfloat16", ROUNDED)]
+                else [transformers("transformers bfloat16", "bfloat16", TOLERANCES["bfloat16"])]
             ),
             *_generation_limits(settings, work, weights),
         ],

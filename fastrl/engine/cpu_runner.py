@@ -104,13 +104,20 @@ class CpuRunner:
 
     def release(self) -> None:
         self.cache = self.decoder = None
+        self.logits: Tensor | None = None
 
     def run(self, plan: Plan) -> tuple[list[int], list[float]]:
         for source, copy in plan.copies:
             self.cache[copy] = self.cache[source]
         tokens = torch.empty(len(plan.draws), dtype=torch.int64, device=CPU)
         logp = torch.empty_like(tokens, dtype=torch.float32)
-        self.kernels.decode(
-            self.cpu.threads(), self.decoder, self.cpu.native.Step(Step.of(plan)), tokens, logp
-        )
+        step = self.cpu.native.Step(Step.of(plan))
+        self.kernels.decode(self.cpu.threads(), self.decoder, step, self._logits(len(tokens)), tokens, logp)
         return tokens.tolist(), logp.tolist()
+
+    def _logits(self, draws: int) -> Tensor:
+        """Kept between steps, since fresh pages are slow. The padding spreads rows over the cache's sets."""
+        vocab = self.architecture.vocab
+        if self.logits is None or len(self.logits) < draws:
+            self.logits = _allocate(self.cpu, draws, -(-vocab // 32) * 32 + 16, dtype=torch.float32)
+        return self.logits[:draws, :vocab]

@@ -118,7 +118,7 @@ class Engine:
         if limit > self._core.capacity:
             raise ValueError(
                 f"the prompt and max_tokens come to {limit} tokens, but the cache holds "
-                f"{self._core.capacity}: give it more memory (cache_bytes, or --cache-gib) or lower max_tokens"
+                f"{self._core.capacity}: raise cache_bytes (--cache-gib) or lower max_tokens"
             )
         request = next(self._ids)
         seed = int(torch.randint(1 << 62, (), device="cpu")) if params.seed is None else params.seed

@@ -24,13 +24,12 @@ struct Activations : Rows {
 
 }  // namespace
 
-void decode(int threads, const Decoder& model, const Step& step, Out tokens, Out logp) {
+void decode(int threads, const Decoder& model, const Step& step, Out logits, Out tokens, Out logp) {
   const Index rows = step.tokens.size[0], draws = step.draw_rows.size[0], layers = model.windows.size[0];
   const Index hidden = model.hidden, inner = model.intermediate;
   const Index qkv_size = (model.heads + 2 * model.kv_heads) * model.head_size;
   const Activations x(rows, hidden), normed(max(rows, draws), hidden), qkv(rows, qkv_size),
-      attended(rows, model.heads * model.head_size), gate_up(rows, 2 * inner), gated(rows, inner),
-      logits(draws, model.vocab);
+      attended(rows, model.heads * model.head_size), gate_up(rows, 2 * inner), gated(rows, inner);
   const Activations words(max(rows, draws),
                           narrowed_words(max(hidden, max(inner, model.heads * model.head_size))));
   const PagedAttention attention(model, step, threads);
@@ -60,10 +59,9 @@ void decode(int threads, const Decoder& model, const Step& step, Out tokens, Out
       rms_norm_row(x[step.draw_rows.as<std::int32_t>()[draw]], model.final_norm.floats(), hidden, model.eps,
                    normed[draw]);
     });
-    project(model.head, 0, normed, words, draws, logits, model.vocab, false);
+    project(model.head, 0, normed, words, draws, {logits.floats(), logits.stride[0]}, model.vocab, false);
   });
-  const View all_logits{logits.data, DType::kFloat32, {draws, model.vocab}, {logits.stride, 1}};
-  sample(threads, all_logits, step.settings, step.seeds, step.counters, tokens, logp);
+  sample(threads, logits, step.settings, step.seeds, step.counters, tokens, logp);
 }
 
 }  // namespace fastrl::FASTRL_ISA

@@ -9,6 +9,12 @@ namespace {
 
 constexpr Index kTileTokens = 2304, kTileClasses = 384;
 
+// Every thread holds a tile and its own sum of the hidden states' gradient: with many, tiles are shorter.
+Index tokens_within_budget(Index threads, Index width) {
+  constexpr Index kBudget = 32 << 20, kFewest = 128;  // floats; tokens
+  return max(kFewest, min(kTileTokens, kBudget / (threads * (kTileClasses + width))));
+}
+
 // Fills `logits` for some tokens (the rows of `hidden`) and the classes from `first`.
 void compute_tile(In hidden, In weight, In bias, Index first, Index classes, Rows logits, float* scratch) {
   float offsets[kTileClasses];
@@ -24,9 +30,9 @@ void compute_tile(In hidden, In weight, In bias, Index first, Index classes, Row
 // Copies to `live` the hidden states of the next tokens from *next that are `wanted`, and notes which they
 // are.
 template <class Wanted>
-Index gather(In hidden, Index* next, Wanted wanted, Index* tokens, Rows live) {
+Index gather(In hidden, Index most, Index* next, Wanted wanted, Index* tokens, Rows live) {
   Index count = 0;
-  for (; *next < hidden.size[0] && count < kTileTokens; ++*next)
+  for (; *next < hidden.size[0] && count < most; ++*next)
     if (wanted(*next)) tokens[count++] = *next;
   with_elements(hidden, [&](const auto* data) {
     const Index width = hidden.size[1], stride = hidden.stride[1];
@@ -49,7 +55,7 @@ struct Split {
   Split(int threads, In hidden, In weight)
       : vocab(weight.size[0]),
         tiles(ceil_div(vocab, kTileClasses)),
-        most_tokens(min(hidden.size[0], kTileTokens)),
+        most_tokens(min(hidden.size[0], tokens_within_budget(min<Index>(threads, tiles), hidden.size[1]))),
         threads(min<Index>(threads, tiles)) {}
 
   template <class Body>
@@ -80,7 +86,7 @@ void linear_logprobs_forward(int threads, In hidden, In weight, In bias, In toke
 
   Index rows[kTileTokens], next = 0;
   const auto scored = [&](Index row) { return ids[row] != kIgnoredToken; };
-  while (const Index count = gather(hidden, &next, scored, rows, {states[0], width})) {
+  while (const Index count = gather(hidden, split.most_tokens, &next, scored, rows, {states[0], width})) {
     for (Index part = 0; part < split.threads; ++part)
       for (Index i = 0; i < count; ++i) softmax(part)[i] = {};
     split.run([&](Index part, Index first, Index classes) {
@@ -122,7 +128,8 @@ void linear_logprobs_backward(int threads, In hidden, In weight, In bias, In tok
   Index rows[kTileTokens], next = 0;
   bool begun = false;
   const auto matters = [&](Index row) { return !gradient(row).is_zero(); };
-  for (; const Index count = gather(hidden, &next, matters, rows, {states[0], width}); begun = true) {
+  for (; const Index count = gather(hidden, split.most_tokens, &next, matters, rows, {states[0], width});
+       begun = true) {
     const View live = as_matrix({states[0], width}, count, width);
     for (Index part = 0; part < split.threads && grad_hidden; ++part)
       fill_zero(partial[part], count * width * 4);
