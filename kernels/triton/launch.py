@@ -12,6 +12,23 @@ import triton.language as tl
 INTERPRETED = triton.knobs.runtime.interpret and not isinstance(tl.sum, triton.JITFunction)
 
 
+def _mend_interpreter() -> None:
+    """Triton 3.6 takes int() of a one-element array for a loop's bounds, which numpy 2.4 refuses."""
+    from triton.runtime import interpreter
+
+    patch = interpreter._patch_lang_tensor
+
+    def mended(tensor: Any, scope: Any) -> None:
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = mended
+
+
+if INTERPRETED and triton.__version__.startswith("3.6."):
+    _mend_interpreter()
+
+
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
     """Runs on the device of the first argument, on that device's current stream."""
     if 0 in grid:
