@@ -1,0 +1,199 @@
+"""Build, test and time fastrl on this machine's GPU, with no network and no install. See docs/gpu.md."""
+
+import argparse
+import json
+import os
+import platform
+import shutil
+import sys
+import time
+import tomllib
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from importlib import metadata
+from pathlib import Path
+
+import gpu_targets
+import gpu_tests
+from gpu_jobs import ROOT, Job, Report, Session, run, worst
+
+PREFERENCES = ROOT / "fastrl/ops/backends/preferences.toml"
+WORK = ROOT / "build/gpu"
+NEEDED = ("torch", "triton", "transformers", "pybind11", "ninja", "pytest")
+# The seconds kept for each stage, out of 600. A stage may also use what those before it left.
+SECONDS = {"build": 90, "conformance": 150, "sanitizer": 60, "training": 50, "benchmarks": 220}
+
+
+def build(session: Session, deadline: float) -> Report:
+    """A copy of the packages with fresh native modules. The object files stay for the next run."""
+    stale = shutil.ignore_patterns("*.so", "__pycache__")
+    shutil.copytree(ROOT / "fastrl", session.site / "fastrl", ignore=stale)
+    shutil.copytree(ROOT / "kernels/triton", session.site / "fastrl_triton", ignore=stale)
+    shutil.copy(ROOT / "bench/gpu_plugin.py", session.site)
+    # Run from elsewhere, setup.py does not see pyproject.toml, which setuptools before 77 rejects.
+    folders = [f"--build-lib={session.site}", f"--build-temp={WORK / str(sys.implementation.cache_tag)}"]
+    job = Job("build", [sys.executable, ROOT / "setup.py", "build_ext", *folders])
+    run(session, [job], deadline)
+    return job.report() | {"architectures": session.environment["FASTRL_CUDA_ARCHS"]}
+
+
+def training(session: Session, deadline: float) -> Report:
+    out, device = session.logs / "training.json", "cpu" if session.dry else "cuda"
+    job = Job("training", [sys.executable, ROOT / "bench/gpu_train.py", device, out])
+    run(session, [job], deadline)
+    return job.report() | (json.loads(out.read_text()) if job.exit_code is not None and out.exists() else {})
+
+
+def benchmarks(session: Session, deadline: float) -> Report:
+    out, ops = session.logs / "benchmarks.json", [x for cases in gpu_targets.CASES.values() for x in cases]
+    bench = [sys.executable, "-m", "fastrl", "bench", "--random-model"]
+    if session.dry:
+        slow = ("torch.compile", "TRL", "TorchRL", "verl", "llama.cpp", "CTranslate2", "vLLM", "fastrl int8")
+        bench += ["--smoke", *(f"--without={name}" for name in slow)]
+    else:
+        bench += ["--device=cuda"]
+    # These only fill the compilers' caches, side by side; the timed runs then have the GPU to themselves.
+    compiling = [
+        Job(f"compile-{case}", [*bench, "--rounds=1", case]) for case in ops[: 1 if session.dry else None]
+    ]
+    run(session, compiling, (2 * time.monotonic() + deadline) / 3, session.workers)
+    parts = {"ops": ops, "generation": [gpu_targets.GENERATION]}
+    jobs = [Job(f"bench-{name}", [*bench, f"--out={out}", *cases]) for name, cases in parts.items()]
+    run(session, jobs, deadline)
+    return {
+        "status": worst([job.status for job in jobs]),
+        "jobs": {job.name: job.report() for job in jobs if job.status != "passed"},
+        "cases": json.loads(out.read_text())["cases"] if out.exists() else {},
+    }
+
+
+STAGES = {
+    "build": build,
+    "conformance": gpu_tests.conformance,
+    "sanitizer": gpu_tests.sanitizer,
+    "training": training,
+    "benchmarks": benchmarks,
+}
+
+
+def describe(dry: bool) -> Report:
+    try:
+        versions = {name: metadata.version(name) for name in NEEDED}
+    except metadata.PackageNotFoundError as error:
+        sys.exit(f"{error.name} is not installed; this command needs {', '.join(NEEDED)}")
+    machine = {"python": platform.python_version(), **versions, "cores": len(os.sched_getaffinity(0))}
+    if dry:
+        return machine | {"gpu": None}
+    import torch
+
+    if not torch.cuda.is_available():
+        sys.exit("torch finds no GPU, so nothing was run. --dry-run tries each stage on the CPU.")
+    gpu = torch.cuda.get_device_properties(0)
+    return machine | {"gpu": gpu.name, "sm": 10 * gpu.major + gpu.minor, "gib": gpu.total_memory >> 30}
+
+
+def open_session(machine: Report) -> Session:
+    site, logs, dry = WORK / "site", WORK / "logs", machine["gpu"] is None
+    for folder in (site, logs):
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(site), os.getenv("PYTHONPATH")])),
+        "PYTHONUNBUFFERED": "1",
+        "HF_HUB_OFFLINE": "1",
+        "TRITON_INTERPRET": str(int(dry)),
+        "FASTRL_CUDA_ARCHS": os.getenv("FASTRL_CUDA_ARCHS", "none") if dry else str(machine["sm"]),
+        "FASTRL_TRACEBACK": "1",
+    }
+    if dry:
+        return Session(site, logs, environment | {"CUDA_VISIBLE_DEVICES": ""}, machine["cores"], dry)
+    # The largest tests take several GiB each.
+    return Session(site, logs, environment, max(1, min(machine["cores"], machine["gib"] // 5)), dry)
+
+
+def judge(results: Report, write_preferences: bool) -> list[str]:
+    """Adds the targets and preferences to the results, and returns every failure."""
+    stages, machine = results["stages"], results["machine"]
+    failures = [
+        f"{name}: {x['status']}" for name, x in stages.items() if x["status"] in ("failed", "timeout")
+    ]
+    if "benchmarks" not in stages:
+        return failures
+    cases = stages["benchmarks"]["cases"]
+    if write_preferences:
+        try:
+            if failures:
+                raise ValueError("a stage did not pass")
+            origin = f"{machine['gpu']}, torch {machine['torch']}, triton {machine['triton']}"
+            text = gpu_targets.preferences_text(PREFERENCES.read_text(), gpu_targets.fastest(cases), origin)
+            PREFERENCES.write_text(text)
+        except ValueError as error:
+            failures.append(f"the preferences were not written: {error}")
+    results["preferences"] = tomllib.loads(PREFERENCES.read_text())
+    results["targets"] = list(gpu_targets.check(cases, results["preferences"]))
+    results["targets_apply"] = "H100" in (machine["gpu"] or "")
+    return failures + [
+        f"target {x['status']}: {x['case']} against {x['against']}"
+        + (f", {x['figure']:.2f}x where {x['least']}x is wanted" if "figure" in x else "")
+        for x in results["targets"]
+        if results["targets_apply"] and x["status"] in ("missed", "unmeasured")
+    ]
+
+
+def save(results: Report, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(path.name + ".partial")
+    partial.write_text(json.dumps(results, indent=1) + "\n")
+    partial.replace(path)
+
+
+def parse(args: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--out", type=Path, default=WORK / "results.json", metavar="FILE", help="written after each stage")
+    add("--write-preferences", action="store_true", help="rewrite preferences.toml from the measured times")
+    add("--dry-run", action="store_true", help="each stage on the CPU at smoke size; it measures nothing")
+    add("--only", nargs="+", choices=STAGES, default=list(STAGES), help="the build and just these stages")
+    add("--minutes", type=float, default=10, help="the time limit of the whole run; 10 by default")
+    options = parser.parse_args(args)
+    if options.write_preferences and (options.dry_run or "benchmarks" not in options.only):
+        parser.error("--write-preferences needs the benchmarks, measured on a GPU")
+    if not options.minutes > 0:
+        parser.error("--minutes must be above 0")
+    return options
+
+
+def main(args: Sequence[str] | None = None) -> int:
+    begun, options = time.monotonic(), parse(args)
+    names = [name for name in STAGES if name == "build" or name in options.only]
+    scale = options.minutes / 10
+    results: Report = {
+        "status": "unfinished",
+        "measurement": not options.dry_run,
+        "date": datetime.now(UTC).isoformat(timespec="seconds"),
+        "machine": describe(options.dry_run),
+        "stages": {},
+    }
+    print(results["machine"]["gpu"] or "A dry run on the CPU: nothing here is a measurement.", flush=True)
+    session = open_session(results["machine"])
+    try:
+        save(results, options.out)
+    except OSError as error:
+        sys.exit(f"cannot write {options.out}: {error}")
+    for index, name in enumerate(names):
+        start, kept = time.monotonic(), sum(SECONDS[later] for later in names[index + 1 :])
+        deadline = begun + scale * (sum(SECONDS.values()) - kept)
+        report = results["stages"][name] = STAGES[name](session, deadline)
+        report |= {"seconds": round(time.monotonic() - start, 1), "limit": round(deadline - start, 1)}
+        save(results, options.out)
+        details = [report.get("reason"), "counts" in report and json.dumps(report["counts"])]
+        print(f"{name:12}{report['status']:8}{report['seconds']:6.1f} s", *filter(None, details), flush=True)
+
+    failures = judge(results, options.write_preferences)
+    save(results | {"status": "failed" if failures else "passed", "failures": failures}, options.out)
+    print(*failures, f"Results: {options.out}", f"Logs: {session.logs}", sep="\n")
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
