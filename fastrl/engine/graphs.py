@@ -48,10 +48,9 @@ class Graphs:
         inputs = step.to(self._device)
         # A first run compiles kernels and sets cuBLAS up, which a capture may not do. Running a step twice
         # is harmless: it writes the same keys and values to the same slots.
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
-            forward(inputs)
-        torch.cuda.current_stream().wait_stream(self._stream)
+        # Not on our stream, whose cuBLAS workspace must come from the graphs' pool: torch frees it when any
+        # graph of the stream dies, as after an interrupted capture, and only the pool keeps it for the rest.
+        forward(inputs)
         # Graphs share a pool, as outputs are read before the next replay. A pool dies with its last graph.
         pool = next((graph.pool() for graph, _, _ in self._captured.values()), None)
         graph = torch.cuda.CUDAGraph()

@@ -115,10 +115,8 @@ def test_graph_bookkeeping_with_a_stand_in_for_cuda(monkeypatch):
             capturing.pop().replay = replay
         return outputs
 
-    stream = types.SimpleNamespace(wait_stream=lambda other: None)
     stand_ins = {
-        "Stream": lambda device: stream,
-        "current_stream": lambda: stream,
+        "Stream": lambda device: object(),
         "stream": contextlib.nullcontext,
         "device": contextlib.nullcontext,
         "CUDAGraph": lambda: types.SimpleNamespace(pool=lambda: (0, 1)),
@@ -156,6 +154,15 @@ def test_release_gives_memory_back_and_graphs_survive_it(target):
     assert engine.generate(prompts, params(n=3)) == expected
     assert all(runner.graphs._captured[shape] is graph for shape, graph in captured.items())
     assert (optimiser_state == 1).all()
+
+
+@on_a_gpu
+def test_graphs_survive_the_loss_of_the_cublas_workspace():
+    engine, prompts = Engine(tiny.model().cuda(), cache_bytes=1 << 22), [[5, 6]]
+    expected = engine.generate(prompts, params(n=3))
+    torch._C._cuda_clearCublasWorkspaces()  # as torch.compile's own graphs do
+    torch.cuda.empty_cache()
+    assert engine.generate(prompts, params(n=3)) == expected
 
 
 @on_a_gpu
