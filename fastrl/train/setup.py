@@ -52,11 +52,29 @@ def make_scorer(config: Config, rewards: Rewards, example: Problem) -> Scorer:
     return scorer
 
 
+def cache_budget(config: Config, model: Model) -> int | None:
+    """The engine's own default, half of what is free now, would not fit beside the optimiser's state."""
+    if config.cache_gib is not None:
+        return int(config.cache_gib * 2**30)
+    if not isinstance(config, TrainConfig) or model.device.type != "cuda":
+        return None
+    torch.cuda.empty_cache()  # or what an earlier run freed would count as taken
+    free = torch.cuda.mem_get_info(model.device)[0]
+    copies = 4 if config.kl_coef else 3  # the engine's weights, AdamW's two moments, and the reference
+    needed = copies * sum(parameter.nbytes for parameter in model.parameters())
+    if needed >= free:
+        raise ValueError(
+            f"training {config.model} needs over {needed / 2**30:.1f} GiB besides its weights, "
+            f"but {model.device} has {free / 2**30:.1f} GiB free"
+        )
+    return (free - needed) // 2
+
+
 def make_collector(config: Config, model: Model, scorer: Scorer) -> Collector:
     tokenizer = load_tokenizer(config.model)
     if tokenizer is None:
         raise ValueError(f"the folder {config.model} has no tokenizer")
-    budget = None if config.cache_gib is None else int(config.cache_gib * 2**30)
+    budget = cache_budget(config, model)
     engine = Engine(
         model, tokenizer, dtype=config.dtype, device=resolve_device(config.device), cache_bytes=budget
     )

@@ -1,4 +1,5 @@
 import contextlib
+import types
 from statistics import fmean
 
 import pytest
@@ -102,3 +103,15 @@ def test_a_step_without_an_update_has_the_same_metrics(folder):
 def test_filtered_sampling_warns(folder):
     with pytest.warns(RuntimeWarning, match="top_k and top_p"):
         make_loop(folder, top_p=0.9)
+
+
+@pytest.mark.parametrize(("kl_coef", "gib"), [(0.0, 14), (0.1, 6)])
+def test_the_cache_on_a_gpu_leaves_room_for_what_training_keeps(monkeypatch, kl_coef, gib):
+    weights = torch.empty(4 << 30, device="meta")  # 16 GiB
+    model = types.SimpleNamespace(device=torch.device("cuda:0"), parameters=lambda: [weights])
+    config = TrainConfig(model="large", kl_coef=kl_coef)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (76 << 30, 92 << 30))
+    assert setup.cache_budget(config, model) == gib << 30
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (40 << 30, 56 << 30))
+    with pytest.raises(ValueError, match=r"besides its weights, but cuda:0 has 40\.0 GiB free"):
+        setup.cache_budget(config, model)
