@@ -135,7 +135,8 @@ def _draw_kernel(
     top = tl.max(tops, 0)
     masses = tl.load(summaries + 1, places < chunks, other=0.0) * tl.exp2((tops - top) * rate)
     total = tl.sum(masses, 0)
-    valid = total > 0
+    # Settings on a GPU arrive unchecked; these would leave no token to draw.
+    valid = (total > 0) & (temperature >= 0) & (rate > 0) & (top_p >= 0) & (min_p <= 1)
 
     floor = tl.full((), -INF, tl.float32)
     draw = _uniform(tl.load(seeds + index), tl.load(counters + index))

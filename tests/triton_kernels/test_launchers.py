@@ -112,3 +112,14 @@ def test_a_missing_triton_is_named(monkeypatch):
     monkeypatch.delitem(sys.modules, "fastrl.ops.backends.triton", raising=False)
     with pytest.raises(ImportError, match="triton is not installed"):
         __import__("fastrl.ops.backends.triton")
+
+
+def test_settings_that_no_check_has_seen_give_no_token(kernels, device):
+    nan, inf = torch.nan, torch.inf
+    settings = [[-1, 0, 1, 0], [nan, 0, 1, 0], [inf, 0, 1, 0], [1, 0, -1, 0], [1, 0, 1, 2], [1, 1, 1, 0]]
+    logits = torch.arange(512.0, device=device).expand(6, 512) / 64
+    tokens, seeds = torch.zeros(2, 6, dtype=torch.int64, device=device)
+    logp = logits.new_empty(6)
+    kernels.sample(logits, logits.new_tensor(settings), seeds, seeds, tokens, logp)
+    assert tokens.tolist() == [-1, -1, -1, -1, -1, 511]
+    assert logp.isnan().tolist() == [True] * 5 + [False]
