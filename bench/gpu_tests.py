@@ -15,7 +15,15 @@ BACKENDS = ("cuda", "triton")
 NO_TESTS = 5  # pytest's exit code
 CLEAN = {"memcheck": "ERROR SUMMARY: 0 errors", "racecheck": "RACECHECK SUMMARY: 0 hazards"}
 # Triton compiles each variant of a kernel on one core, so the files with the most are split.
-PARTS = {"test_linear_logprobs": 4, "test_tree_attention": 3, "test_gpu_runner": 2, "test_paged_attention": 2}
+PARTS = {
+    "test_logprobs": 3,
+    "test_ppo_loss": 3,
+    "test_sample": 3,
+    "test_linear_logprobs": 4,
+    "test_tree_attention": 3,
+    "test_gpu_runner": 2,
+    "test_paged_attention": 2,
+}
 
 
 class Tests(NamedTuple):
