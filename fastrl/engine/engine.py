@@ -1,9 +1,10 @@
 """The engine's public face: requests in, completions out."""
 
+import contextlib
 import itertools
 import os
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -196,7 +197,7 @@ class Engine:
 
     def update_weights(self, named_tensors: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]) -> None:
         """Copies in some or all weights, by their transformers names, and drops what the old ones cached."""
-        tensors = self._weight_names.checked(dict(named_tensors))
+        tensors = self._weight_names.checked(named_tensors)
         self._core.reset()
         self._core.load(tensors)
         self.version += 1
@@ -204,3 +205,27 @@ class Engine:
     def release(self) -> None:
         """Gives the cache's memory back until the next step needs it."""
         self._core.release()
+
+    @contextlib.contextmanager
+    def _training(self, model: Model) -> Iterator[Callable[[], list[Tensor]]]:
+        """Stands aside while `model` is updated. Calling what this yields says that the weights will change.
+
+        That call lends out the memory of the engine's own copy, which is the size of the gradients and idle
+        until it is rewritten from `model` on the way out.
+        """
+        changing = False
+
+        def spare() -> list[Tensor]:
+            nonlocal changing
+            changing = True
+            return self._core.weight_memory() if model.device == self.device else []
+
+        self.release()
+        try:
+            yield spare
+        except BaseException:
+            if changing:
+                self._core.load(dict(model.named_parameters()))
+            raise
+        if changing:
+            self.update_weights(model.named_parameters())

@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor
 
-from fastrl.engine.cpu_runner import CpuRunner
+from fastrl.engine.cpu_runner import CpuRunner, PackedStack
 from fastrl.engine.gpu_runner import GpuRunner
 from fastrl.engine.requests import Draw, Sample
 from fastrl.engine.scheduler import Scheduler, pages_for
@@ -36,6 +37,13 @@ class NativeCore:
 
     def load(self, tensors: Mapping[str, Tensor]) -> None:
         self.runner.weights.load(tensors)
+
+    def weight_memory(self) -> list[Tensor]:
+        """Flat float32 views of the CPU's matrices. Whoever writes to them must `load` every weight again."""
+        stacks = dict.fromkeys(self.runner.weights.stacks.values())  # a tied one is there twice
+        return [
+            stack.data.flatten().view(torch.float32) for stack in stacks if isinstance(stack, PackedStack)
+        ]
 
     def reset(self) -> None:
         self.scheduler.reset()

@@ -10,11 +10,11 @@ _MAX_CHARACTERS_PER_TOKEN = 256  # lets a huge prompt be refused without tokenis
 
 
 def as_batch(prompts: Iterable[Any]) -> list[Any]:
-    """A lone string or conversation is a batch of one."""
+    """A lone string, conversation or list of ids is a batch of one."""
     if isinstance(prompts, Mapping) or not isinstance(prompts, Iterable):
         raise TypeError(f"prompts must be a list of prompts, not {type(prompts).__name__}")
     batch = [prompts] if isinstance(prompts, str) else list(prompts)
-    return [batch] if batch and isinstance(batch[0], Mapping) else batch
+    return [batch] if batch and isinstance(batch[0], (Mapping, Integral)) else batch
 
 
 def encode(prompt: Any, tokenizer: Tokenizer | None, vocab: int, context: int) -> list[int]:
@@ -25,6 +25,8 @@ def encode(prompt: Any, tokenizer: Tokenizer | None, vocab: int, context: int) -
         raise TypeError(f"a prompt must be a string, chat messages or token ids, not {type(prompt).__name__}")
     if len(prompt) == 0:
         raise ValueError("the prompt is empty")
+    if isinstance(prompt[0], Mapping) and "input_ids" in prompt[0]:
+        raise TypeError("a prompt cannot be a tokenizer's whole output: pass its input_ids")
     if isinstance(prompt, str) or isinstance(prompt[0], Mapping):
         if tokenizer is None:
             raise ValueError("this model has no tokenizer, so prompts must be lists of token ids")

@@ -91,6 +91,9 @@ class TransformersCore:
         for name, tensor in tensors.items():
             own[name].copy_(tensor.detach())
 
+    def weight_memory(self) -> list[Tensor]:
+        return []
+
     def reset(self) -> None:
         self.waiting.extendleft(reversed([sample for cohort in self.cohorts for sample in cohort.samples]))
         self.cohorts = []

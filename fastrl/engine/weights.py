@@ -1,6 +1,6 @@
 """The engine's own copy of a model's weights: stacked over layers, fused, and refreshed in place."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Protocol
 
 import torch
@@ -23,8 +23,14 @@ class WeightNames:
             for name, tensor in model.state_dict(keep_vars=True).items()
         }
 
-    def checked(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def checked(self, given: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
         """The same tensors, with a tied one once and under its first name."""
+        try:
+            tensors = dict(given)
+        except (TypeError, ValueError):
+            raise TypeError("weights must come with their names, as from model.named_parameters()") from None
+        if not tensors:
+            raise ValueError("no weights were given; an iterator such as named_parameters() works only once")
         result: dict[str, Tensor] = {}
         for name, tensor in tensors.items():
             if name not in self._expected:

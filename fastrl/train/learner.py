@@ -3,7 +3,7 @@
 import copy
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,6 +17,7 @@ from fastrl.models.loading import Model
 from fastrl.models.logprobs import packed_logprobs
 from fastrl.models.packing import pack
 from fastrl.ops._reduction import denominator
+from fastrl.train.memory import place_gradients
 from fastrl.types import PackedBatch, Trajectory
 
 if TYPE_CHECKING:  # bench/gpu.py trains where there is no pydantic
@@ -38,7 +39,10 @@ class Learner:
             self.parameters, config.learning_rate, (0.9, 0.95), weight_decay=config.weight_decay, fused=True
         )
 
-    def update(self, trajectories: Sequence[Trajectory]) -> dict[str, float | None]:
+    def update(
+        self, trajectories: Sequence[Trajectory], spare: Callable[[], Sequence[Tensor]] = list
+    ) -> dict[str, float | None]:
+        """`spare` lends memory for the gradients. It is called only if there is something to learn."""
         config, algorithm = self.config, self.algorithm
         lengths = torch.tensor([0 if t.reward is None else len(t.logprobs) for t in trajectories])
         sampled = pad_sequence([torch.tensor(t.logprobs) for t in trajectories], batch_first=True)
@@ -73,10 +77,15 @@ class Learner:
         metrics: dict[str, float | None] = {"loss": 0.0, "grad_norm": 0.0}
         metrics |= dict.fromkeys(["clip_fraction", "sampler_gap", "sampler_kl", "kl"])  # None until measured
         old_logprobs: dict[int, Tensor] = {}
-        for _ in range(config.epochs if batches else 0):
+        for epoch in range(config.epochs if batches else 0):
             try:
+                place_gradients(self.parameters, spare())
                 metrics |= self._backward(batches, columns, old_logprobs, normalizer)
                 metrics["grad_norm"] = self._step()
+            except RejectedUpdate as error:
+                if epoch:  # the earlier epochs have moved the weights, so they belong to no step
+                    raise FloatingPointError(f"in epoch {epoch + 1}, {error}") from None
+                raise
             finally:
                 self.optimizer.zero_grad()
         return metrics | {"trained_tokens": sum(len(batch.tokens) for batch in batches)}

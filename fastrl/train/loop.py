@@ -40,10 +40,8 @@ class Loop:
         batch, sampled, reward_metrics, rollout_seconds = samples
         engine, start = self.collector.engine, time.perf_counter()
 
-        engine.release()
-        update_metrics = self.learner.update(batch)
-        if update_metrics["trained_tokens"]:
-            engine.update_weights(self.learner.model.named_parameters())
+        with engine._training(self.learner.model) as spare:
+            update_metrics = self.learner.update(batch, spare)
         self.steps_done += 1
         self.problems_used += len(_groups(sampled))
 

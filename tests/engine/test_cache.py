@@ -118,14 +118,23 @@ def test_a_step_is_one_native_call():
     with Watching():
         drain(engine)
     assert calls == ["decode"] * 7
-    assert operators <= {"lift_fresh", "select", "empty", "empty_like", "copy_"}  # no arithmetic in torch
+    assert operators <= {
+        "lift_fresh",
+        "select",
+        "slice",
+        "empty",
+        "empty_like",
+        "copy_",
+    }  # no arithmetic in torch
 
 
 @pytest.mark.parametrize("variant", ["llama-odd-sizes", "mistral-sliding"])
 def test_leftover_nan_in_a_page_reaches_nothing(variant, cpu_level):
     engine = build(tiny.model(**tiny.VARIANTS[variant]), pages=32)
     clean = engine.generate(tiny.prompts(5, 20), params(n=3, max_tokens=14))
-    engine.update_weights({})
+    engine.update_weights(
+        {"model.norm.weight": engine._core.runner.weights.stacks["final_norm"].read(0).clone()}
+    )
     engine._core.runner.cache.fill_(torch.nan)
     assert engine.generate(tiny.prompts(5, 20), params(n=3, max_tokens=14)) == clean
 

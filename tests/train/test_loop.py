@@ -115,3 +115,40 @@ def test_the_cache_on_a_gpu_leaves_room_for_what_training_keeps(monkeypatch, kl_
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (40 << 30, 56 << 30))
     with pytest.raises(ValueError, match=r"besides its weights, but cuda:0 has 40\.0 GiB free"):
         setup.cache_budget(config, model)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
+def test_gradients_in_the_engines_memory_change_nothing(folder, dtype):
+    lending, apart = (make_loop(folder, dtype=dtype, epochs=2, micro_batch_tokens=16) for _ in range(2))
+    apart.collector.engine._core.weight_memory = list
+    lent = {block.untyped_storage().data_ptr() for block in lending.collector.engine._core.weight_memory()}
+    used = set()
+    lending.learner.optimizer.register_step_pre_hook(
+        lambda *_: used.update(p.grad.untyped_storage().data_ptr() for p in lending.learner.parameters)
+    )
+    for _ in range(3):
+        assert lending.step()[1] == apart.step()[1]
+    assert used & lent
+    torch.testing.assert_close(lending.learner.parameters, apart.learner.parameters)
+
+
+def test_the_engine_has_its_weights_back_after_a_failed_update(folder, monkeypatch):
+    loop = make_loop(folder)
+    samples = loop.sample()
+    monkeypatch.setattr(loop.learner, "_step", lambda: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        loop.learn(samples)
+    assert loop.sample().sampled == samples.sampled
+
+
+def test_an_update_without_names_or_tensors_is_refused(folder):
+    loop = make_loop(folder)
+    engine, model = loop.collector.engine, loop.learner.model
+    weights = model.named_parameters()
+    engine.update_weights(weights)
+    with pytest.raises(ValueError, match="no weights were given"):
+        engine.update_weights(weights)
+    for wrong in (model, model.parameters()):
+        with pytest.raises(TypeError, match="named_parameters"):
+            engine.update_weights(wrong)
+    assert engine.version == 1
