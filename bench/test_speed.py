@@ -37,7 +37,7 @@ def measure(name, settings, benchmark):
 
 
 @pytest.mark.benchmark(timer=Clock.read)
-@pytest.mark.parametrize("name", suite.RECIPES)
+@pytest.mark.parametrize("name", [name for name, case in suite.RECIPES.items() if case.group != "gpu"])
 def test_case(name, settings, request):
     option = request.config.option
     if option.results:

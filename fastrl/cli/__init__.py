@@ -31,8 +31,19 @@ def main(args: Sequence[str] | None = None) -> int:
         print(f"fastrl: there is no command {command!r}\n\n{USAGE}", file=sys.stderr)
         return 2
 
+    from torch import OutOfMemoryError
+
     from fastrl.rewards import RewardError
 
+    expected = (
+        ValueError,
+        OSError,
+        ImportError,
+        MemoryError,
+        OutOfMemoryError,
+        FloatingPointError,
+        RewardError,
+    )
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
@@ -40,7 +51,7 @@ def main(args: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("fastrl: interrupted", file=sys.stderr)
         return 130
-    except (ValueError, OSError, ImportError, MemoryError, FloatingPointError, RewardError) as error:
+    except expected as error:
         if os.environ.get("FASTRL_TRACEBACK"):
             raise
         print(f"fastrl: error: {str(error) or type(error).__name__}", file=sys.stderr)

@@ -62,8 +62,8 @@ def _cpu() -> Iterator[str]:
 
 def _gpu() -> Iterator[str]:
     if not torch.cuda.is_available():
-        reason = "torch finds no device" if torch.version.cuda else "this torch is built for CPUs"
-        print(f"\nGPU: none ({reason})")
+        why = "torch finds no device" if torch.version.cuda else "this torch is built for CPUs"
+        print(f"\nGPU: none ({why})")
         return
     device = torch.device("cuda", torch.cuda.current_device())
     print(f"\nGPU: {torch.cuda.get_device_name(device)}")

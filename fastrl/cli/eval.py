@@ -9,13 +9,11 @@ from fastrl.train.config_files import QUICK_START, RECIPES
 
 def run(args: list[str]) -> int:
     parser = parser_for(EvalConfig, "eval")
-    short = RECIPES[QUICK_START]["max_tokens"]  # as the quick start evaluates
+    short = RECIPES[QUICK_START]["max_tokens"]
     parser.epilog = f"Without --data, the held-out sums are used, and --max-tokens is {short}."
     parser.add_argument("--json", action="store_true", default=False, help="Print the result as JSON.")
     flags = parser.flags(args)
     as_json = flags.pop("json")
-    if "data" not in flags:
-        flags.setdefault("max_tokens", short)
     result = evaluate(EvalConfig(**flags), quiet=as_json)
     print(
         json.dumps(result)

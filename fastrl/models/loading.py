@@ -28,6 +28,9 @@ def load_model(name: str | os.PathLike[str], dtype: torch.dtype | str) -> Model:
     """Reads safetensors only, never a pickle, and runs no code that comes with the model."""
     from transformers import AutoModelForCausalLM
 
+    name = os.path.expanduser(name)
+    if Path(name, "config.toml").is_file() and not Path(name, "config.json").exists():
+        raise ValueError(f"{name} is a run folder; its model is in {Path(name, 'model')}")
     with _explained("model", name):
         model, report = AutoModelForCausalLM.from_pretrained(
             name,
@@ -51,6 +54,7 @@ def load_tokenizer(name: str | os.PathLike[str]) -> Tokenizer | None:
     """None for a folder that has no tokenizer; such a model still takes token ids."""
     from transformers import AutoTokenizer
 
+    name = os.path.expanduser(name)
     folder = Path(name)
     if folder.is_dir() and not any((folder / file).exists() for file in _TOKENIZER_FILES):
         return None

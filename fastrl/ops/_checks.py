@@ -44,6 +44,8 @@ def matrix(name: str, value: Tensor, axes: str, dtypes: Sequence[torch.dtype] = 
 
 def number(name: str, value: object, low: float, high: float = math.inf, *, above: bool = False) -> float:
     """`value` as a float in [low, high], or in (low, high] if `above`."""
+    if isinstance(value, Tensor) and value.dim() == 0 and value.is_cpu and not value.requires_grad:
+        value = value.item()
     if not isinstance(value, (float, int, Real, torch.SymFloat, torch.SymInt)):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     result = float(value)

@@ -3,6 +3,7 @@
 Kernels return each row's summed loss along with its gradient, so backward is one multiplication.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -23,8 +24,8 @@ class PolicyLoss(NamedTuple):
 
     loss: Tensor
     clip_fraction: Tensor
-    dual_clip_fraction: Tensor
     approx_kl: Tensor  # old_logp - logp
+    dual_clip_fraction: Tensor
     ref_kl: Tensor  # 0 without ref_logp
 
 
@@ -74,7 +75,9 @@ def ppo_loss(
     settings = (
         clip,
         clip if clip_high is None else check.number("clip_high", clip_high, 0),
-        0.0 if dual_clip is None else check.number("dual_clip", dual_clip, 1, 1e30, above=True),
+        0.0
+        if dual_clip is None or dual_clip == math.inf
+        else check.number("dual_clip", dual_clip, 1, 1e30, above=True),
         kl_coef,
         _KL_ESTIMATORS[kl_estimator],
         ratio == "sequence",
@@ -84,7 +87,8 @@ def ppo_loss(
     loss, counts = (
         reference.policy_loss(*inputs) if chosen == "reference" else _policy_op(*inputs, chosen)[:2]
     )
-    return PolicyLoss(*reduce_rows(loss, counts, reduction, normalizer, max_length))
+    loss, clipped, dual_clipped, drift, kl = reduce_rows(loss, counts, reduction, normalizer, max_length)
+    return PolicyLoss(loss, clipped, drift, dual_clipped, kl)
 
 
 def value_loss(

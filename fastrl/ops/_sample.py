@@ -11,7 +11,7 @@ from fastrl.ops import backends
 from fastrl.ops._library import define
 from fastrl.reference import sample as reference
 
-LIMITS = {"temperature": (0, 1e30), "top_k": (-1, 2**63), "top_p": (0, 1), "min_p": (0, 1)}
+LIMITS = {"temperature": (0, 2.0**100), "top_k": (-1, 2**63), "top_p": (0, 1), "min_p": (0, 1)}
 
 
 def sample(
@@ -47,6 +47,8 @@ def _settings(logits: Tensor, **given: Any) -> Tensor:
     rows, device = logits.shape[0], logits.device
     columns: list[Any] = []
     for name, value in given.items():
+        if not isinstance(value, (float, int, Tensor)) and hasattr(value, "tolist"):  # NumPy
+            value = value.tolist()
         if isinstance(value, (list, tuple)):
             for entry in value:
                 check.number(name, entry, *LIMITS[name])

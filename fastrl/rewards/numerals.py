@@ -24,6 +24,7 @@ _NOT_UNITS = r"(?!(?:pi|sqrt|sin|cos|tan|ln|log|or|squared|cubed|hundred|thousan
 _UNITS = rf"(?:°|\^\{{?\\circ\}}?)?(?:\ +{_NOT_UNITS}[A-Za-z]{{2,}}(?:\^\{{?[23]\}}?)?)*"
 _ANYWHERE = re.compile(_NUMBER, re.VERBOSE)
 _ALONE = re.compile(rf"(?:[A-Za-z]\ ?=\ ?)?[+$€£]?\ ?{_NUMBER}{_UNITS}", re.VERBOSE)
+_GOES_ON = re.compile(r"\^\{?-?\d| ?(?:\\sqrt|\\pi\b|[√π]|(?:hundred|thousand|[mb]illion)\b)")
 _SPELLINGS = {"\u2212": "-", "\u2013": "-", "{,}": ",", "\\!": "", "\\$": "$"}
 _THIN_SPACE = re.compile(r"(?<=\d)(?:\\,|[\u00a0\u2009\u202f])(?=\d{3}(?!\d))")
 
@@ -48,8 +49,10 @@ def only_number(text: str) -> Number | None:
 
 
 def last_number(text: str) -> Number | None:
-    last = deque(_ANYWHERE.finditer(_respell(text)), maxlen=1)
-    return _read(last[0]) if last else None
+    """None too if that number only begins a larger expression."""
+    text = _respell(text)
+    last = deque(_ANYWHERE.finditer(text), maxlen=1)
+    return _read(last[0]) if last and not _GOES_ON.match(text, last[0].end()) else None
 
 
 def _close(a: Fraction, b: Fraction) -> bool:

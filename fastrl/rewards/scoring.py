@@ -113,6 +113,10 @@ class Scorer:
             )
         if (error := future.exception()) is not None:
             where = self._locate(name, batch, error)
+            if "string indices" in str(error) and isinstance(batch.problems[0].prompt, str):
+                where += (
+                    ". Completions are chat messages only if the data's prompts are; here they are strings"
+                )
             raise RewardError(f"reward function {name} raised {_show(error)}{where}") from error
         return _rewards(name, batch, future.result())
 

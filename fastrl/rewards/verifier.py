@@ -29,6 +29,7 @@ def math_reward(
 
 
 def _as_text(gold: Any) -> str:
+    gold = gold.item() if hasattr(gold, "item") else gold  # a NumPy or torch scalar
     if gold is None or (isinstance(gold, float) and not math.isfinite(gold)) or not str(gold).strip():
         raise ValueError(f"the gold answer is {gold!r}")
     if isinstance(gold, float):  # 15 digits drop the noise in 0.1 + 0.2

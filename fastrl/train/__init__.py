@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from fastrl.train.config import EvalConfig, TrainConfig
     from fastrl.train.config_files import load_config
-    from fastrl.train.job import evaluate, train
+    from fastrl.train.evaluation import evaluate
+    from fastrl.train.job import train
 
 __all__ = ["EvalConfig", "TrainConfig", "evaluate", "load_config", "train"]
-_HOMES = dict(zip(__all__, ("config", "config", "job", "config_files", "job"), strict=True))
+_HOMES = dict(zip(__all__, ("config", "config", "evaluation", "config_files", "job"), strict=True))
 
 
 def __getattr__(name: str) -> Any:

@@ -47,7 +47,7 @@ class _Config(BaseModel):
     top_p: float = Field(default=1.0, gt=0, le=1)
     """Sample from the likeliest tokens that hold this much probability."""
     seed: int = Field(default=0, ge=0, lt=2**63)
-    """Decides the held-out problems, the order of the others, and every sample."""
+    """Decides a file's held-out problems, the order of the others, and every sample."""
     device: str = "auto"
     """cpu, cuda, cuda:N, or auto."""
     dtype: Literal["auto", "float32", "bfloat16", "int8"] = "auto"

@@ -1,27 +1,24 @@
-"""Whole jobs: a training run with its folder, and an evaluation."""
+"""A whole training run, with its folder."""
 
+import json
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fastrl.engine import SamplingParams
-from fastrl.envs.addition import addition_problems
-from fastrl.models.loading import load_model
-from fastrl.rollout.collector import Collector
 from fastrl.rollout.evaluation import problem_rewards, summarise, win_rate
 from fastrl.train import checkpoints, run_folder, setup
-from fastrl.train.config import EvalConfig, TrainConfig
+from fastrl.train.config import TrainConfig
 from fastrl.train.config_files import load_config
+from fastrl.train.evaluation import episodes
 from fastrl.train.loop import Loop
+from fastrl.train.memory import recycling_memory
 from fastrl.train.progress import Display
 from fastrl.train.run_folder import RunFolder
 from fastrl.train.stopping import Interrupts, rescue
-from fastrl.types import Problem, Trajectory
+from fastrl.types import Problem
 
 FREE_ON_RESUME = {"out", "steps", "save_every", "device", "cache_gib", "micro_batch_tokens", "reward_timeout"}
-EVAL_BATCH = 1024  # episodes
 
 
 def train(
@@ -31,10 +28,14 @@ def train(
 
     Whatever stops it after the first step, the run is saved, and a note on the exception says where.
     """
+    if not isinstance(config, TrainConfig):
+        raise TypeError(
+            f"config must be a TrainConfig, not {config!r:.80}; load_config reads a recipe or a file"
+        )
     if resume and config.out is None:
         raise ValueError("--resume needs --out, the folder of the run to continue")
     path = run_folder.new_path() if config.out is None else Path(config.out)
-    with run_folder.claim(path, resume) as run, Display(quiet) as display, setup.recycling_memory():
+    with run_folder.claim(path, resume) as run, Display(quiet) as display, recycling_memory():
         start = time.perf_counter()
         problems, held_out = setup.split_problems(config)
         scorer = setup.make_scorer(config, rewards, problems[0])
@@ -44,6 +45,8 @@ def train(
             )
         if run_folder.is_run(path):
             _check_resumable(path, config)
+            if (path / "model").exists() and not checkpoints.saved(path):
+                return _already_finished(path, config, display)
 
         display.activity(f"loading {config.model}")
         loop = setup.make_loop(config, problems, scorer)
@@ -98,7 +101,7 @@ def _run_steps(
 
 def _assess(when: str, loop: Loop, held_out: Sequence[Problem], display: Display) -> dict[str, Any]:
     params = setup.sampling_params(loop.config, loop.config.eval_samples, loop.config.eval_temperature)
-    trajectories = _episodes(loop.collector, held_out, params, display)
+    trajectories = episodes(loop.collector, held_out, params, display)
     result = summarise(trajectories) if held_out else {}
     display.evaluation(when, result)
     return {"result": result, "rewards": problem_rewards(trajectories)}
@@ -121,42 +124,15 @@ def _check_resumable(path: Path, config: TrainConfig) -> None:
     for key in sorted(now.keys() - FREE_ON_RESUME):
         if before[key] != now[key]:
             raise ValueError(f"cannot resume {path}: it ran with {key} = {before[key]!r}, not {now[key]!r}")
-    if (path / "model").exists() and not checkpoints.saved(path):
+
+
+def _already_finished(path: Path, config: TrainConfig, display: Display) -> dict[str, Any]:
+    file = path / "summary.json"
+    summary: dict[str, Any] = json.loads(file.read_text("utf-8")) if file.is_file() else {}
+    if summary.get("steps") != config.steps:
         raise ValueError(
             f"{path} has finished and kept no checkpoint: start a new run with --model {path / 'model'}"
         )
-
-
-def evaluate(config: EvalConfig, *, rewards: setup.Rewards = None, quiet: bool = False) -> dict[str, float]:
-    """Accuracy, pass@k and lengths on every problem of `config.data`, or on the built-in held-out sums."""
-    if config.out is not None:
-        if Path(config.out).exists():
-            raise FileExistsError(f"{config.out} exists: choose another --out")
-        run_folder.check_writable(Path(config.out).parent)
-    if config.data is None:
-        problems = addition_problems(config.limit or 200, config.seed)[1]
-    else:
-        problems = setup.file_problems(config, config.data)[: config.limit]
-    scorer = setup.make_scorer(config, rewards, problems[0])
-    with Display(quiet) as display:
-        display.activity(f"loading {config.model}")
-        collector = setup.make_collector(config, load_model(config.model, "auto"), scorer)
-        for problem in problems:
-            collector.encode(problem)
-        params = setup.sampling_params(config, config.samples, config.temperature)
-        trajectories = _episodes(collector, problems, params, display)
-    if config.out is not None:
-        run_folder.append_lines(Path(config.out), map(run_folder.episode, trajectories))
-    return summarise(trajectories)
-
-
-def _episodes(
-    collector: Collector, problems: Sequence[Problem], params: SamplingParams, display: Display
-) -> list[Trajectory]:
-    trajectories = []
-    batch = max(1, EVAL_BATCH // params.n)
-    for first in range(0, len(problems), batch):
-        display.activity("evaluating", first, len(problems))
-        rollout = collector.collect(problems[first : first + batch], params)
-        trajectories += [replace(t, group=first + t.group) for t in rollout.trajectories]
-    return trajectories
+    del summary["format_version"]
+    display.end(summary)
+    return summary

@@ -1,8 +1,7 @@
 """From a config to the parts of a run."""
 
-import contextlib
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +10,6 @@ from fastrl.engine import Engine, SamplingParams
 from fastrl.envs.addition import addition_problems
 from fastrl.envs.problems import hold_out, read_problems
 from fastrl.models.loading import Model, load_model, load_tokenizer, resolve_device
-from fastrl.ops import backends
 from fastrl.rewards.arguments import Batch, TrainerState, select
 from fastrl.rewards.loading import load_reward
 from fastrl.rewards.scoring import Scorer
@@ -22,13 +20,13 @@ from fastrl.train.loop import Loop
 from fastrl.types import Problem
 
 Config = TrainConfig | EvalConfig
-Rewards = Sequence[Callable[..., Any]] | None
+Rewards = Sequence[Callable[..., Any] | str] | None
 
 
 def split_problems(config: TrainConfig) -> tuple[list[Problem], list[Problem]]:
     """(train, held out)"""
     if config.data is None:
-        return addition_problems(config.eval_size, config.seed)
+        return addition_problems(config.eval_size)
     problems = file_problems(config, config.data)
     return hold_out(problems, config.eval_size, config.seed) if config.eval_size else (problems, [])
 
@@ -39,13 +37,14 @@ def file_problems(config: Config, path: str) -> list[Problem]:
 
 def make_scorer(config: Config, rewards: Rewards, example: Problem) -> Scorer:
     """A function that needs a column which the data lacks fails here, before anything slow."""
-    functions = [rewards] if callable(rewards) else rewards or [load_reward(spec) for spec in config.reward]
+    given = [rewards] if callable(rewards) or isinstance(rewards, str) else rewards or config.reward
+    functions = [load_reward(reward) if isinstance(reward, str) else reward for reward in given]
     scorer = Scorer(functions, config.reward_weights, config.reward_timeout)
     arguments = Batch([example], [""], [[]], TrainerState(0, 0)).arguments()
     for name, function in scorer.functions.items():
         if lacking := select(function, arguments)[1]:
             raise ValueError(
-                f"reward function {name} needs the column {lacking[0]!r}, and besides the prompt "
+                f"reward function {name} needs the column {lacking[0]!r}, and besides `prompts` "
                 f"{config.data or 'the built-in task'} has {', '.join(example.columns) or 'none'}"
                 + (": name it with --answer-column, or choose a --reward" if lacking[0] == "answer" else "")
             )
@@ -99,14 +98,3 @@ def make_loop(config: TrainConfig, problems: Sequence[Problem], scorer: Scorer) 
         model, config, autocast=device.type == "cuda" and collector.engine.dtype == torch.bfloat16
     )
     return Loop(collector, learner, problems, sampling_params(config, config.group_size, config.temperature))
-
-
-@contextlib.contextmanager
-def recycling_memory() -> Iterator[None]:
-    """Every backward pass needs the memory that the last one freed; fresh pages cost a fault each."""
-    cpu: Any = backends.kernels("cpu")
-    cpu.native.keep_freed_memory(True)
-    try:
-        yield
-    finally:
-        cpu.native.keep_freed_memory(False)

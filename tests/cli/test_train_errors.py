@@ -84,7 +84,8 @@ def test_an_existing_folder_is_never_written_over(train):
     Path("mine/config.toml").write_text("# my notes\nsteps = 1")
     before = contents()
     assert train().failed_with("run exists", "--resume")
-    assert train("--resume").failed_with("kept no checkpoint", "--model run/model")
+    assert train("--resume --steps 1").status == 0
+    assert train("--resume --steps 2").failed_with("kept no checkpoint", "--model run/model")
     assert train("--resume --seed 1").failed_with("seed = 0, not 1")
     assert train("--out mine --resume").failed_with("mine exists")
     assert contents() == before

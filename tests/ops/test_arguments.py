@@ -107,7 +107,7 @@ BAD_SETTINGS = {
     "ppo_loss": {
         "clip": [-0.1],
         "clip_high": [-0.1],
-        "dual_clip": [1.0, 0, math.inf],
+        "dual_clip": [1.0, 0, math.nan],
         "kl_coef": [-0.1, math.inf],
         "normalizer": [-1, math.inf, torch.ones(2), torch.tensor(-1.0), torch.tensor(math.nan)],
         "kl_estimator": ["k4", ["k3"]],

@@ -173,7 +173,7 @@ def test_on_policy_the_gradient_is_minus_the_advantage(target, clip, ratio):
 def test_worked_clipping(target, ratio, advantage, loss, grad, clipped, dual_clipped):
     logp = torch.tensor([[math.log(ratio)]], requires_grad=True)
     result = call(target, ops.ppo_loss, logp, torch.zeros(1, 1), torch.tensor([advantage]), dual_clip=3)
-    assert_rounds_to(torch.stack(result), [loss, clipped, dual_clipped, -math.log(ratio), 0])
+    assert_rounds_to(torch.stack(result), [loss, clipped, -math.log(ratio), dual_clipped, 0])
     assert_rounds_to(torch.autograd.grad(result.loss, logp)[0], [[grad]])
 
 

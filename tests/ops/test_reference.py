@@ -105,8 +105,8 @@ def test_ppo_loss_matches_a_loop_over_tokens(estimator, divergence, slope, ratio
         terms = [
             0.1 * divergence(gap) - weight * gain,
             clipped,
-            dual_clipped,
             -drifts[row, step],
+            dual_clipped,
             divergence(gap),
         ]
         totals += torch.tensor(terms, dtype=torch.float64)

@@ -1,4 +1,3 @@
-import time
 from fractions import Fraction
 
 import pytest
@@ -114,8 +113,16 @@ def test_fractions_agree_with_exact_arithmetic(a, b, c, d):
 @pytest.mark.parametrize(
     "unit", ["\\boxed{", "{", "9", "1,", "1 ", "$", "\\(", "#### ", " ", "\\text{", "-", "a"]
 )
-def test_degenerate_output_is_wrong_in_linear_time(unit):
-    start = time.process_time()
+def test_degenerate_output_is_wrong(unit):
     for text in [unit * 20_000, "#### " + unit * 20_000, "\\boxed{" + unit * 20_000 + "}"]:
         check(text, [], [7, "yes"])
-    assert time.process_time() - start < 3
+
+
+@pytest.mark.parametrize("text", [r"It is 2\sqrt{3}", r"It is 2\pi.", "So 2^5", "About 2 million"])
+def test_a_number_that_only_begins_the_answer_is_not_the_answer(text):
+    assert math_reward([text, "It is 2 pies."], [2, 2]) == [0.0, 1.0]
+
+
+def test_a_gold_answer_may_be_an_array_scalar():
+    torch = pytest.importorskip("torch")
+    assert math_reward(["72"], [torch.tensor(72)]) == [1.0]

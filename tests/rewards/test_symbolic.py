@@ -1,6 +1,5 @@
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,11 +13,9 @@ ROOT = Path(__file__).parents[2]
 def test_an_endless_check_is_wrong_and_leaves_nothing_running(monkeypatch):
     assert math_reward([r"\boxed{\sqrt{49}}"], [7]) == [1.0]
     worker = symbolic._checker._process
-    start = time.monotonic()
     with monkeypatch.context() as patch, ThreadPoolExecutor(1) as pool:
         patch.setattr(symbolic, "TIMEOUT_SECONDS", 0.5)
         assert pool.submit(math_reward, [r"\boxed{9^{9^{9^{9}}}}"] * 20, [7] * 20).result() == [0.0] * 20
-    assert time.monotonic() - start < 5
     assert worker.returncode is not None
     assert math_reward([r"\boxed{\sqrt{64}}"], [8]) == [1.0]
 

@@ -77,13 +77,12 @@ def test_log_extra_needs_a_value_for_each_completion(engine):
         Collector(engine, Scorer([reward])).collect([Problem("a")], SamplingParams(n=2, max_tokens=1))
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_no_held_out_sum_is_trained_on_in_either_order(seed):
+def test_no_held_out_sum_is_trained_on_in_either_order():
     def operands(problem):
         numbers = sorted(int(word) for word in problem.prompt.replace("?", " ").split() if word.isdigit())
         assert sum(numbers) == int(problem.columns["answer"])
         return tuple(numbers)
 
-    train, held_out = addition_problems(100, seed)
+    train, held_out = addition_problems(100)
     assert len(train) > len(held_out) == 100
     assert not set(map(operands, train)) & set(map(operands, held_out))

@@ -12,6 +12,7 @@ from fastrl.models.packing import pack
 from fastrl.rewards.scoring import Scorer
 from fastrl.train import TrainConfig, setup
 from fastrl.train.loop import Loop
+from fastrl.train.memory import recycling_memory
 from fastrl.types import Problem, Trajectory, Turn
 
 
@@ -28,7 +29,7 @@ def play(turns: Turns) -> None:
         learning_rate=task.LEARNING_RATE,
     )
     problems = [Problem(text) for text in task.prompts(workload, load_tokenizer(workload.folder))]
-    with setup.recycling_memory():
+    with recycling_memory():
         loop = setup.make_loop(config, problems, Scorer([task.reward(workload)]))
         loop.sampling = replace(loop.sampling, ignore_eos=True)
         turns.ready({"logp": _warm_up(loop, workload.prompt_ids(0, 2 * CHECK_TOKENS))})

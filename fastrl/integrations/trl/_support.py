@@ -22,8 +22,8 @@ def model_obstacle(trainer: Any, model: Model) -> str | None:
         return "the model has peft adapters"
     if reason := why_not_native(model):
         return reason
-    if trainer.args.cast_lm_head_to_fp32 or model.lm_head.bias is not None:
-        return "the output layer has a bias, or is cast by cast_lm_head_to_fp32"
+    if trainer.args.cast_lm_head_to_fp32:
+        return "the output layer is cast by cast_lm_head_to_fp32"
     if model.config.attention_dropout:
         return "the model has attention dropout"
     kinds = {(type(weight), weight.device, weight.dtype) for weight in model.parameters()}

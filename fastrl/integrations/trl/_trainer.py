@@ -17,7 +17,7 @@ from fastrl.integrations.trl._scoring import as_trajectories, score
 from fastrl.integrations.trl._settings import Unsupported
 from fastrl.integrations.trl._support import model_obstacle
 from fastrl.models.loading import Model
-from fastrl.train.setup import recycling_memory
+from fastrl.train.memory import recycling_memory
 
 
 class GRPOTrainer(trl.GRPOTrainer):
