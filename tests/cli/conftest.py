@@ -1,5 +1,6 @@
 import json
 import shlex
+import signal
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -81,3 +82,13 @@ def read():
         return [strict(line) for line in text.splitlines()] if name.endswith(".jsonl") else strict(text)
 
     return run
+
+
+@pytest.fixture(autouse=True)
+def _signals_as_in_a_terminal():
+    """A background job inherits an ignored SIGINT, which training leaves alone."""
+    usual = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
+    inherited = {number: signal.signal(number, handler) for number, handler in usual.items()}
+    yield
+    for number, handler in inherited.items():
+        signal.signal(number, handler)
