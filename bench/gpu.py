@@ -15,7 +15,7 @@ from pathlib import Path
 
 import gpu_targets
 import gpu_tests
-from gpu_jobs import ROOT, Job, Report, Session, run, worst
+from gpu_jobs import ROOT, Job, Report, Workspace, run, worst
 
 PREFERENCES = ROOT / "fastrl/ops/backends/preferences.toml"
 WORK = ROOT / "build/gpu"
@@ -24,42 +24,42 @@ NEEDED = ("torch", "triton", "transformers", "pybind11", "ninja", "pytest")
 SECONDS = {"build": 90, "conformance": 150, "sanitizer": 60, "training": 50, "benchmarks": 220}
 
 
-def build(session: Session, deadline: float) -> Report:
+def build(workspace: Workspace, deadline: float) -> Report:
     """A copy of the packages with fresh native modules. The object files stay for the next run."""
     stale = shutil.ignore_patterns("*.so", "__pycache__")
-    shutil.copytree(ROOT / "fastrl", session.site / "fastrl", ignore=stale)
-    shutil.copytree(ROOT / "kernels/triton", session.site / "fastrl_triton", ignore=stale)
-    shutil.copy(ROOT / "bench/gpu_plugin.py", session.site)
+    shutil.copytree(ROOT / "fastrl", workspace.site / "fastrl", ignore=stale)
+    shutil.copytree(ROOT / "kernels/triton", workspace.site / "fastrl_triton", ignore=stale)
+    shutil.copy(ROOT / "bench/gpu_plugin.py", workspace.site)
     # Run from elsewhere, setup.py does not see pyproject.toml, which setuptools before 77 rejects.
-    folders = [f"--build-lib={session.site}", f"--build-temp={WORK / str(sys.implementation.cache_tag)}"]
+    folders = [f"--build-lib={workspace.site}", f"--build-temp={WORK / str(sys.implementation.cache_tag)}"]
     job = Job("build", [sys.executable, ROOT / "setup.py", "build_ext", *folders])
-    run(session, [job], deadline)
-    return job.report() | {"architectures": session.environment["FASTRL_CUDA_ARCHS"]}
+    run(workspace, [job], deadline)
+    return job.report() | {"architectures": workspace.environment["FASTRL_CUDA_ARCHS"]}
 
 
-def training(session: Session, deadline: float) -> Report:
-    out, device = session.logs / "training.json", "cpu" if session.dry else "cuda"
+def training(workspace: Workspace, deadline: float) -> Report:
+    out, device = workspace.logs / "training.json", "cpu" if workspace.dry else "cuda"
     job = Job("training", [sys.executable, ROOT / "bench/gpu_train.py", device, out])
-    run(session, [job], deadline)
+    run(workspace, [job], deadline)
     return job.report() | (json.loads(out.read_text()) if job.exit_code is not None and out.exists() else {})
 
 
-def benchmarks(session: Session, deadline: float) -> Report:
-    out, ops = session.logs / "benchmarks.json", [x for cases in gpu_targets.CASES.values() for x in cases]
+def benchmarks(workspace: Workspace, deadline: float) -> Report:
+    out, ops = workspace.logs / "benchmarks.json", [x for cases in gpu_targets.CASES.values() for x in cases]
     bench = [sys.executable, "-m", "fastrl", "bench", "--random-model"]
-    if session.dry:
+    if workspace.dry:
         slow = ("torch.compile", "TRL", "TorchRL", "verl", "llama.cpp", "CTranslate2", "vLLM", "fastrl int8")
         bench += ["--smoke", *(f"--without={name}" for name in slow)]
     else:
         bench += ["--device=cuda"]
     # These only fill the compilers' caches, side by side; the timed runs then have the GPU to themselves.
     compiling = [
-        Job(f"compile-{case}", [*bench, "--rounds=1", case]) for case in ops[: 1 if session.dry else None]
+        Job(f"compile-{case}", [*bench, "--rounds=1", case]) for case in ops[: 1 if workspace.dry else None]
     ]
-    run(session, compiling, (2 * time.monotonic() + deadline) / 3, session.workers)
+    run(workspace, compiling, (2 * time.monotonic() + deadline) / 3, workspace.workers)
     parts = {"ops": ops, "generation": [gpu_targets.GENERATION]}
     jobs = [Job(f"bench-{name}", [*bench, f"--out={out}", *cases]) for name, cases in parts.items()]
-    run(session, jobs, deadline)
+    run(workspace, jobs, deadline)
     return {
         "status": worst([job.status for job in jobs]),
         "jobs": {job.name: job.report() for job in jobs if job.status != "passed"},
@@ -92,7 +92,7 @@ def describe(dry: bool) -> Report:
     return machine | {"gpu": gpu.name, "sm": 10 * gpu.major + gpu.minor, "gib": gpu.total_memory >> 30}
 
 
-def open_session(machine: Report) -> Session:
+def open_workspace(machine: Report) -> Workspace:
     site, logs, dry = WORK / "site", WORK / "logs", machine["gpu"] is None
     for folder in (site, logs):
         shutil.rmtree(folder, ignore_errors=True)
@@ -106,9 +106,9 @@ def open_session(machine: Report) -> Session:
         "FASTRL_TRACEBACK": "1",
     }
     if dry:
-        return Session(site, logs, environment | {"CUDA_VISIBLE_DEVICES": ""}, machine["cores"], dry)
+        return Workspace(site, logs, environment | {"CUDA_VISIBLE_DEVICES": ""}, machine["cores"], dry)
     # The largest tests take several GiB each.
-    return Session(site, logs, environment, max(1, min(machine["cores"], machine["gib"] // 5)), dry)
+    return Workspace(site, logs, environment, max(1, min(machine["cores"], machine["gib"] // 5)), dry)
 
 
 def judge(results: Report, write_preferences: bool) -> list[str]:
@@ -175,7 +175,7 @@ def main(args: Sequence[str] | None = None) -> int:
         "stages": {},
     }
     print(results["machine"]["gpu"] or "A dry run on the CPU: nothing here is a measurement.", flush=True)
-    session = open_session(results["machine"])
+    workspace = open_workspace(results["machine"])
     try:
         save(results, options.out)
     except OSError as error:
@@ -183,7 +183,7 @@ def main(args: Sequence[str] | None = None) -> int:
     for index, name in enumerate(names):
         start, kept = time.monotonic(), sum(SECONDS[later] for later in names[index + 1 :])
         deadline = begun + scale * (sum(SECONDS.values()) - kept)
-        report = results["stages"][name] = STAGES[name](session, deadline)
+        report = results["stages"][name] = STAGES[name](workspace, deadline)
         report |= {"seconds": round(time.monotonic() - start, 1), "limit": round(deadline - start, 1)}
         save(results, options.out)
         details = [report.get("reason"), "counts" in report and json.dumps(report["counts"])]
@@ -191,7 +191,7 @@ def main(args: Sequence[str] | None = None) -> int:
 
     failures = judge(results, options.write_preferences)
     save(results | {"status": "failed" if failures else "passed", "failures": failures}, options.out)
-    print(*failures, f"Results: {options.out}", f"Logs: {session.logs}", sep="\n")
+    print(*failures, f"Results: {options.out}", f"Logs: {workspace.logs}", sep="\n")
     return 1 if failures else 0
 
 

@@ -15,7 +15,7 @@ Report = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Session:
+class Workspace:
     site: Path  # the packages under test, and the working directory of every command
     logs: Path
     environment: Mapping[str, str]
@@ -37,34 +37,34 @@ class Job:
         return {"status": self.status, "exit_code": self.exit_code, **tail}
 
 
-def run(session: Session, jobs: Sequence[Job], deadline: float, workers: int = 1) -> None:
+def run(workspace: Workspace, jobs: Sequence[Job], deadline: float, workers: int = 1) -> None:
     """Fills in each job's outcome. `deadline` is on the clock of time.monotonic."""
     waiting, running = list(jobs), list[tuple[Job, subprocess.Popen[bytes]]]()
     try:
         while (waiting or running) and time.monotonic() < deadline:
             while waiting and len(running) < workers:
-                running.append((waiting[0], _start(session, waiting.pop(0))))
+                running.append((waiting[0], _start(workspace, waiting.pop(0))))
             time.sleep(0.05)
             for job, process in [pair for pair in running if pair[1].poll() is not None]:
                 running.remove((job, process))
                 job.exit_code = process.returncode
                 job.status = "failed" if process.returncode else "passed"
-                _end(session, job, process)
+                _end(workspace, job, process)
     finally:
         for job, process in running:
-            _end(session, job, process)
+            _end(workspace, job, process)
 
 
 def worst(statuses: Sequence[str]) -> str:
     return next((status for status in ("failed", "timeout") if status in statuses), "passed")
 
 
-def _start(session: Session, job: Job) -> subprocess.Popen[bytes]:
-    with open(session.logs / f"{job.name}.log", "wb") as log:
+def _start(workspace: Workspace, job: Job) -> subprocess.Popen[bytes]:
+    with open(workspace.logs / f"{job.name}.log", "wb") as log:
         return subprocess.Popen(
             job.command,
-            cwd=session.site,
-            env={**session.environment, **job.environment},
+            cwd=workspace.site,
+            env={**workspace.environment, **job.environment},
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=subprocess.STDOUT,
@@ -72,8 +72,8 @@ def _start(session: Session, job: Job) -> subprocess.Popen[bytes]:
         )
 
 
-def _end(session: Session, job: Job, process: subprocess.Popen[bytes]) -> None:
-    """Kills the job's whole session: compilers and benchmark workers have process groups of their own."""
+def _end(workspace: Workspace, job: Job, process: subprocess.Popen[bytes]) -> None:
+    """Kills the job's whole workspace: compilers and benchmark workers have process groups of their own."""
     for pid in (int(entry.name) for entry in Path("/proc").glob("[0-9]*")):
         with contextlib.suppress(OSError):
             if os.getsid(pid) == process.pid:
@@ -81,4 +81,4 @@ def _end(session: Session, job: Job, process: subprocess.Popen[bytes]) -> None:
     process.kill()
     with contextlib.suppress(subprocess.TimeoutExpired):  # one that is stuck in the driver may never end
         process.wait(1)
-    job.output = (session.logs / f"{job.name}.log").read_text(errors="replace")
+    job.output = (workspace.logs / f"{job.name}.log").read_text(errors="replace")

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from gpu_jobs import ROOT, Job, Report, Session, run, worst
+from gpu_jobs import ROOT, Job, Report, Workspace, run, worst
 
 BACKENDS = ("cuda", "triton")
 NO_TESTS = 5  # pytest's exit code
@@ -48,57 +48,57 @@ def suite() -> list[Tests]:
     ]
 
 
-def conformance(session: Session, deadline: float) -> Report:
+def conformance(workspace: Workspace, deadline: float) -> Report:
     sample = [Tests(ROOT / "tests/paged/test_append_kv.py", backend, "0/4") for backend in BACKENDS]
-    chosen = sample if session.dry else suite()
-    jobs = [_job(session, tests) for tests in chosen]
-    run(session, jobs, deadline, session.workers)
-    return _summary(session, chosen, jobs)
+    chosen = sample if workspace.dry else suite()
+    jobs = [_job(workspace, tests) for tests in chosen]
+    run(workspace, jobs, deadline, workspace.workers)
+    return _summary(workspace, chosen, jobs)
 
 
-def sanitizer(session: Session, deadline: float) -> Report:
+def sanitizer(workspace: Workspace, deadline: float) -> Report:
     home = os.environ.get("CUDA_HOME", "/usr/local/cuda")
     folders = os.pathsep.join([f"{home}/bin", *os.get_exec_path()])
     program = shutil.which("compute-sanitizer", path=folders)
-    if not (program or session.dry):
+    if not (program or workspace.dry):
         return {"status": "absent", "reason": "compute-sanitizer is neither in CUDA_HOME/bin nor on PATH"}
 
     every_kernel, paths = ROOT / "tests/ops/test_self_check.py", ROOT / "tests/cuda_host/test_kernel_paths.py"
     plan = [(tool, Tests(every_kernel, backend)) for tool in CLEAN for backend in BACKENDS]
     plan += [("memcheck", Tests(paths, "cuda", f"{part}/4")) for part in range(4)]
-    if session.dry:
+    if workspace.dry:
         plan = [("memcheck", Tests(every_kernel, "triton", "0/27"))]
-    jobs = [_job(session, tests, tool) for tool, tests in plan]
+    jobs = [_job(workspace, tests, tool) for tool, tests in plan]
     for job, (tool, _) in zip(jobs, plan, strict=True):
         # In torch's pool of memory, an access past the end of one tensor lands in another.
         job.environment = {**job.environment, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-        if program and not session.dry:
+        if program and not workspace.dry:
             job.command = [program, "--tool", tool, "--report-api-errors", "no", *job.command]
-    run(session, jobs, deadline, session.workers)
+    run(workspace, jobs, deadline, workspace.workers)
 
     if any("Device not supported" in job.output for job in jobs):
         return {"status": "absent", "reason": "compute-sanitizer does not support this device or its sandbox"}
     for job, (tool, _) in zip(jobs, plan, strict=True):
-        if job.status == "passed" and CLEAN[tool] not in job.output and not session.dry:
+        if job.status == "passed" and CLEAN[tool] not in job.output and not workspace.dry:
             job.status = "failed"
-    report = _summary(session, [tests for _, tests in plan], jobs)
-    if session.dry and report["status"] == "passed":
+    report = _summary(workspace, [tests for _, tests in plan], jobs)
+    if workspace.dry and report["status"] == "passed":
         report |= {"status": "skipped", "reason": "a dry run has the tests, but not compute-sanitizer"}
     return report
 
 
-def _job(session: Session, tests: Tests, label: str = "tests") -> Job:
+def _job(workspace: Workspace, tests: Tests, label: str = "tests") -> Job:
     name = "-".join([label, tests.backend, tests.file.stem, tests.part.partition("/")[0]])
     pytest = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-pgpu_plugin", "-pno:cacheprovider"]
     environment = {
-        "FASTRL_OUTCOMES": str(session.logs / f"{name}.jsonl"),
+        "FASTRL_OUTCOMES": str(workspace.logs / f"{name}.jsonl"),
         "OMP_NUM_THREADS": "1",
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
     }
     return Job(name, [*pytest, f"--backend={tests.backend}", f"--part={tests.part}", tests.file], environment)
 
 
-def _summary(session: Session, chosen: Sequence[Tests], jobs: Sequence[Job]) -> Report:
+def _summary(workspace: Workspace, chosen: Sequence[Tests], jobs: Sequence[Job]) -> Report:
     counts = {tests.backend: Counter[str]() for tests in chosen}
     skips, failures = Counter[str](), {}
     for tests, job in zip(chosen, jobs, strict=True):
@@ -115,7 +115,7 @@ def _summary(session: Session, chosen: Sequence[Tests], jobs: Sequence[Job]) -> 
 
     statuses = [job.status for job in jobs] + ["failed"] * len(failures)
     report: Report = {"status": worst(statuses), "counts": counts, "skips": skips, "failures": failures}
-    idle = [name for name in counts if not counts[name]["passed"] and not (session.dry and name == "cuda")]
+    idle = [name for name in counts if not counts[name]["passed"] and not (workspace.dry and name == "cuda")]
     if idle and report["status"] == "passed":
         report |= {"status": "failed", "reason": f"no test passed for {' or '.join(idle)}"}
     return report | {"jobs": {job.name: job.report() for job in jobs if job.status != "passed"}}

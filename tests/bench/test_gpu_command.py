@@ -47,8 +47,8 @@ def gpu(monkeypatch, tmp_path):
 
 
 @pytest.fixture
-def session(gpu, tmp_path):
-    return gpu.Session(tmp_path, tmp_path, os.environ | {"PYTHONPATH": str(BENCH)}, workers=2, dry=False)
+def workspace(gpu, tmp_path):
+    return gpu.Workspace(tmp_path, tmp_path, os.environ | {"PYTHONPATH": str(BENCH)}, workers=2, dry=False)
 
 
 def soon(seconds=120):
@@ -72,7 +72,7 @@ def run_on(gpu, monkeypatch, name, cases, *args, **statuses):
     out = gpu.WORK / "results.json"
     for index, stage in enumerate(gpu.STAGES):
 
-        def report(session, deadline, index=index, stage=stage):
+        def report(workspace, deadline, index=index, stage=stage):
             so_far = json.loads(out.read_text())
             assert (so_far["status"], list(so_far["stages"])) == ("unfinished", list(gpu.STAGES)[:index])
             assert deadline < soon(600)
@@ -124,10 +124,10 @@ def test_targets_bind_on_an_h100(gpu, monkeypatch, name, case, contender, entry,
     assert code == (name == "an H100" and status != "absent")
 
 
-def test_a_deadline_ends_a_job_and_its_children(gpu, session):
+def test_a_deadline_ends_a_job_and_its_children(gpu, workspace):
     source = "from subprocess import *; p = Popen(['sleep', '99'], process_group=0); print(p.pid); p.wait()"
     stuck, late = gpu.Job("stuck", [sys.executable, "-Suc", source]), gpu.Job("late", ["true"])
-    gpu.run(session, [stuck, late], soon(2))
+    gpu.run(workspace, [stuck, late], soon(2))
     assert (stuck.status, late.status) == ("timeout", "timeout")
     with contextlib.suppress(ProcessLookupError):  # already gone
         child = os.pidfd_open(int(stuck.output))
@@ -150,11 +150,11 @@ def test_a_deadline_ends_a_job_and_its_children(gpu, session):
     ],
     ids=["a backend that only skips", "a failure and a crash"],
 )
-def test_only_a_pass_counts_as_one(gpu, session, monkeypatch, more, counts):
-    file = session.site / "test_some.py"
+def test_only_a_pass_counts_as_one(gpu, workspace, monkeypatch, more, counts):
+    file = workspace.site / "test_some.py"
     file.write_text(TESTS + more)
     monkeypatch.setattr(gpu.gpu_tests, "suite", lambda: [gpu.gpu_tests.Tests(file, name) for name in counts])
-    report = gpu.gpu_tests.conformance(session, soon())
+    report = gpu.gpu_tests.conformance(workspace, soon())
     assert (report["status"], report["counts"], report["skips"]) == ("failed", counts, {"not built": 1})
 
 
@@ -169,14 +169,14 @@ def test_only_a_pass_counts_as_one(gpu, session, monkeypatch, more, counts):
         ("", "failed"),
     ],
 )
-def test_the_sanitizer_must_say_that_it_found_nothing(gpu, session, monkeypatch, says, status):
-    monkeypatch.setenv("CUDA_HOME", str(session.site))
-    monkeypatch.setenv("PATH", str(session.site))
+def test_the_sanitizer_must_say_that_it_found_nothing(gpu, workspace, monkeypatch, says, status):
+    monkeypatch.setenv("CUDA_HOME", str(workspace.site))
+    monkeypatch.setenv("PATH", str(workspace.site))
     if says is not None:
-        program, line = session.site / "compute-sanitizer", json.dumps({"test": "t", "outcome": "passed"})
+        program, line = workspace.site / "compute-sanitizer", json.dumps({"test": "t", "outcome": "passed"})
         program.write_text(f"#!/bin/sh\necho '{line}' >\"$FASTRL_OUTCOMES\"\necho '{says}'\n")
         program.chmod(0o755)
-    assert gpu.gpu_tests.sanitizer(session, soon())["status"] == status
+    assert gpu.gpu_tests.sanitizer(workspace, soon())["status"] == status
 
 
 def test_it_names_only_files_and_cases_that_exist(gpu):
