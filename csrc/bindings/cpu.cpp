@@ -65,5 +65,6 @@ PYBIND11_MODULE(_cpu, module) {
   module.attr("threaded") = false;
 #endif
   module.def("keep_freed_memory", &keep_freed_memory);
+  module.def("return_freed_memory", &return_freed_memory);
   module.def("expect_to_fill", [](const View& tensor, Index bytes) { expect_to_fill(tensor.data, bytes); });
 }

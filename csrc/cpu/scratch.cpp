@@ -45,7 +45,13 @@ void keep_freed_memory([[maybe_unused]] bool keep) {
   // The second values are where glibc's own adjustment ends up in a process that frees large blocks.
   mallopt(M_MMAP_THRESHOLD, 32 << 20);
   mallopt(M_TRIM_THRESHOLD, keep ? -1 : 64 << 20);
-  if (!keep) malloc_trim(0);
+#endif
+  if (!keep) return_freed_memory();
+}
+
+void return_freed_memory() {
+#ifdef __GLIBC__
+  malloc_trim(0);
 #endif
 }
 

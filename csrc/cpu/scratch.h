@@ -25,5 +25,6 @@ void expect_to_fill(void* data, Index bytes);
 
 // Stops malloc from returning freed memory to the system, or lets it again and returns what is free now.
 void keep_freed_memory(bool keep);
+void return_freed_memory();
 
 }  // namespace fastrl

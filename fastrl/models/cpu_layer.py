@@ -30,20 +30,24 @@ class _Layer(torch.autograd.Function):
         *values: Tensor,
     ) -> Tensor:
         run = _Steps(shape, dict(zip(names, values, strict=True)))
-        qkv = run.project("qkv", run.norm("attention_norm", x))
+        # What lasts is allocated first, or the temporaries would leave holes between it in the heap.
+        qkv, middle, gate_up, y = (x.new_empty(len(x), sum(run.widths(name))) for name in PROJECTIONS)
+        attended, lse = x.new_empty(len(x), shape.heads, shape.head_size), x.new_empty(shape.heads, len(x))
+
+        run.project("qkv", run.norm("attention_norm", x), qkv)
         q, k, v = run.heads(qkv)
         if run.has("q_norm"):
             q, k = run.norm("q_norm", q), run.norm("k_norm", k)
         for part in (q, k):
             run.kernels.rope(part, tree.rotation, part, False)
-        attended, lse = q.new_empty(q.shape), q.new_empty(q.shape[1], len(q))
         run.kernels.tree_attention_forward(q, k, v, tree.positions, tree.subtree_end, attended, lse, window)
-        middle = run.project("output", attended.flatten(1), residual=x)
-        gate_up = run.project("gate_up", run.norm("mlp_norm", middle))
+        run.project("output", attended.flatten(1), middle, residual=x)
+        run.project("gate_up", run.norm("mlp_norm", middle), gate_up)
+        run.project("down", run.swiglu(gate_up), y, residual=middle)
 
         ctx.save_for_backward(x, qkv, q, k, attended, lse, middle, gate_up, *values)
         ctx.settings = (shape, tree, window, names)
-        return run.project("down", run.swiglu(gate_up), residual=middle)
+        return y
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -107,21 +111,18 @@ class _Steps:
         self.kernels.rms_norm_backward(*inputs, grad_x.flatten(0, -2), self.grads[key], self.shape.eps)
         return grad_x
 
-    def _widths(self, name: str) -> list[int]:
+    def widths(self, name: str) -> list[int]:
         return [len(self.parameters[f"{path}.weight"]) for path in PROJECTIONS[name]]
 
-    def project(self, name: str, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        widths = self._widths(name)
-        y = x.new_empty(len(x), sum(widths))
-        for path, part in zip(PROJECTIONS[name], y.split(widths, 1), strict=True):
+    def project(self, name: str, x: Tensor, y: Tensor, residual: Tensor | None = None) -> None:
+        for path, part in zip(PROJECTIONS[name], y.split(self.widths(name), 1), strict=True):
             self.kernels.matmul(x, self.parameters[f"{path}.weight"].T, residual, part)
             if (bias := self.parameters.get(f"{path}.bias")) is not None:
                 part += bias
-        return y
 
     def project_backward(self, name: str, x: Tensor, grad: Tensor) -> Tensor:
         grad_x, so_far = torch.empty_like(x), None
-        for path, part in zip(PROJECTIONS[name], grad.split(self._widths(name), 1), strict=True):
+        for path, part in zip(PROJECTIONS[name], grad.split(self.widths(name), 1), strict=True):
             weight = self.parameters[f"{path}.weight"]
             self.kernels.matmul(part, weight, so_far, grad_x)
             so_far = grad_x

@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fastrl import ops
 from fastrl.models.architecture import Architecture, why_not_native
+from fastrl.models.cpu_head import logprobs_into_grad
 from fastrl.models.cpu_layer import cpu_layer
 from fastrl.models.layer import Tree, portable_layer
 from fastrl.models.loading import Model
@@ -18,17 +19,22 @@ from fastrl.types import PackedBatch
 
 
 def packed_logprobs(
-    model: Model, batch: PackedBatch, temperature: float = 1.0, with_entropy: bool = False
+    model: Model,
+    batch: PackedBatch,
+    temperature: float = 1.0,
+    with_entropy: bool = False,
+    into_grad: bool = False,
 ) -> list[Tensor]:
     """[logp], or [logp, entropy], shaped like `batch.layout` and 0 past each sequence's last action.
 
     Differentiable in the parameters of the transformers model, with dropout off for native architectures.
+    `into_grad` lets backward add straight to a `.grad` that exists, past any hooks, which saves memory.
     """
     if batch.tokens.is_cpu:  # elsewhere the check would stall the device
         check.token_ids(batch.tokens, len(model.get_input_embeddings().weight))
-    score = _through_transformers if why_not_native(model) else _natively
+    inputs = (model, batch, temperature, with_entropy)
     live = batch.layout >= 0
-    results = score(model, batch, temperature, with_entropy)
+    results = _through_transformers(*inputs) if why_not_native(model) else _natively(*inputs, into_grad)
     return [torch.where(live, _take(result, batch.layout.clamp(min=0)), 0.0) for result in results]
 
 
@@ -37,7 +43,9 @@ def _take(source: Tensor, index: Tensor) -> Tensor:
     return source.index_select(0, index.flatten()).unflatten(0, index.shape)
 
 
-def _natively(model: Model, batch: PackedBatch, temperature: float, with_entropy: bool) -> tuple[Tensor, ...]:
+def _natively(
+    model: Model, batch: PackedBatch, temperature: float, with_entropy: bool, into_grad: bool
+) -> tuple[Tensor, ...]:
     shape, body, head = Architecture.of(model), model.model, model.lm_head.weight
     tree = Tree(batch.positions, batch.subtree_end, shape.rotation(batch.positions))
     fused = head.is_cpu and head.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
@@ -55,6 +63,8 @@ def _natively(model: Model, batch: PackedBatch, temperature: float, with_entropy
         x, head = x.to(half), head.to(half)
     if with_entropy:
         return ops.linear_logprobs_and_entropy(x, head, batch.target_tokens, temperature=temperature)
+    if into_grad and fused and head.grad is not None:
+        return (logprobs_into_grad(x, head, batch.target_tokens, temperature),)
     return (ops.linear_logprobs(x, head, batch.target_tokens, temperature=temperature),)
 
 

@@ -96,7 +96,7 @@ class Learner:
 
     def _logprobs(self, model: Model, batch: PackedBatch) -> Tensor:
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.autocast):
-            return packed_logprobs(model, batch, self.config.temperature)[0]
+            return packed_logprobs(model, batch, self.config.temperature, into_grad=True)[0]
 
     @torch.no_grad()
     def _frozen_logprobs(self, model: Model, trajectories: Sequence[Trajectory], like: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from fastrl.engine import SamplingParams
 from fastrl.rollout.collector import Collector
 from fastrl.train.learner import Learner
+from fastrl.train.memory import return_freed_memory
 from fastrl.types import Problem, Trajectory
 
 
@@ -42,6 +43,7 @@ class Loop:
 
         with engine._training(self.learner.model) as spare:
             update_metrics = self.learner.update(batch, spare)
+        return_freed_memory()
         self.steps_done += 1
         self.problems_used += len(_groups(sampled))
 

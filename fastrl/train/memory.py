@@ -21,6 +21,12 @@ def recycling_memory() -> Iterator[None]:
         native.keep_freed_memory(False)
 
 
+def return_freed_memory() -> None:
+    """Makes room for the KV cache, which cannot reuse what the backward pass has freed."""
+    if backends.obstacle("cpu", "cpu") is None:
+        backends.kernels("cpu").native.return_freed_memory()
+
+
 def place_gradients(parameters: Sequence[Tensor], spare: Sequence[Tensor]) -> None:
     """Gives each parameter that fits a zero gradient inside the flat float32 tensors `spare`."""
     free = list(spare)
