@@ -1,6 +1,7 @@
 """`portable_layer` for float32 on the CPU, forward and backward in native kernels.
 
-Residuals are added inside the products, and what is cheap to compute again (the norms, SwiGLU) is not saved.
+Residuals are added inside the products, and what is cheap to compute again is not saved: the norms, SwiGLU,
+and the queries, keys and values, which are a sixth of the memory for a twentieth of the work.
 """
 
 from typing import Any
@@ -31,28 +32,25 @@ class _Layer(torch.autograd.Function):
     ) -> Tensor:
         run = _Steps(shape, dict(zip(names, values, strict=True)))
         # What lasts is allocated first, or the temporaries would leave holes between it in the heap.
-        qkv, middle, gate_up, y = (x.new_empty(len(x), sum(run.widths(name))) for name in PROJECTIONS)
+        middle, gate_up, y = (
+            x.new_empty(len(x), sum(run.widths(name))) for name in ("output", "gate_up", "down")
+        )
         attended, lse = x.new_empty(len(x), shape.heads, shape.head_size), x.new_empty(shape.heads, len(x))
 
-        run.project("qkv", run.norm("attention_norm", x), qkv)
-        q, k, v = run.heads(qkv)
-        if run.has("q_norm"):
-            q, k = run.norm("q_norm", q), run.norm("k_norm", k)
-        for part in (q, k):
-            run.kernels.rope(part, tree.rotation, part, False)
+        (q, k, v), _ = run.attention_inputs(run.norm("attention_norm", x), tree.rotation)
         run.kernels.tree_attention_forward(q, k, v, tree.positions, tree.subtree_end, attended, lse, window)
         run.project("output", attended.flatten(1), middle, residual=x)
         run.project("gate_up", run.norm("mlp_norm", middle), gate_up)
         run.project("down", run.swiglu(gate_up), y, residual=middle)
 
-        ctx.save_for_backward(x, qkv, q, k, attended, lse, middle, gate_up, *values)
+        ctx.save_for_backward(x, attended, lse, middle, gate_up, *values)
         ctx.settings = (shape, tree, window, names)
         return y
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, qkv, q, k, attended, lse, middle, gate_up, *values = ctx.saved_tensors
+        x, attended, lse, middle, gate_up, *values = ctx.saved_tensors
         shape, tree, window, names = ctx.settings
         run = _Steps(shape, dict(zip(names, values, strict=True)))
         grad = grad.contiguous()
@@ -65,16 +63,16 @@ class _Layer(torch.autograd.Function):
         grad = run.norm_backward("mlp_norm", middle, grad_normed, residual=grad)
 
         grad_attended = run.project_backward("output", attended.flatten(1), grad).view_as(attended)
-        grad_qkv = torch.empty_like(qkv)
-        raw, grad_heads = run.heads(qkv), run.heads(grad_qkv)
+        normed, grad_qkv = run.norm("attention_norm", x), x.new_empty(len(x), sum(run.widths("qkv")))
+        (ready, raw), grad_heads = run.attention_inputs(normed, tree.rotation), run.heads(grad_qkv)
         run.kernels.tree_attention_backward(
-            q, k, raw[2], tree.positions, tree.subtree_end, attended, lse, grad_attended, *grad_heads, window
+            *ready, tree.positions, tree.subtree_end, attended, lse, grad_attended, *grad_heads, window
         )
         for norm, before, part in zip(("q_norm", "k_norm"), raw, grad_heads, strict=False):
             run.kernels.rope(part, tree.rotation, part, True)
             if run.has(norm):
                 part.copy_(run.norm_backward(norm, before, part))
-        grad_normed = run.project_backward("qkv", run.norm("attention_norm", x), grad_qkv)
+        grad_normed = run.project_backward("qkv", normed, grad_qkv)
         grad = run.norm_backward("attention_norm", x, grad_normed, residual=grad)
         return grad, None, None, None, None, *(run.grads.get(name) for name in names)
 
@@ -93,6 +91,17 @@ class _Steps:
     def heads(self, qkv: Tensor) -> list[Tensor]:
         counts = [self.shape.heads, self.shape.kv_heads, self.shape.kv_heads]
         return list(qkv.unflatten(1, (-1, self.shape.head_size)).split(counts, 1))
+
+    def attention_inputs(self, normed: Tensor, rotation: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+        """Queries, keys and values; and the same as the QK norm, if there is one, received them."""
+        qkv = normed.new_empty(len(normed), sum(self.widths("qkv")))
+        self.project("qkv", normed, qkv)
+        q, k, v = raw = self.heads(qkv)
+        if self.has("q_norm"):
+            q, k = self.norm("q_norm", q), self.norm("k_norm", k)
+        for part in (q, k):
+            self.kernels.rope(part, rotation, part, False)
+        return [q, k, v], raw
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
         y = gate_up.new_empty(len(gate_up), self.shape.intermediate)

@@ -51,6 +51,6 @@ def _warm_up(loop: Loop, rows: list[list[int]]) -> list[list[float]]:
     (batch,) = pack(episodes, 1 << 20, learner.device)
     with torch.no_grad():
         logp = packed_logprobs(learner.model, batch)[0][torch.tensor(batch.members).argsort()]
-    learner.update(episodes)
-    engine.update_weights(learner.model.named_parameters())
+    with engine._training(learner.model) as spare:
+        learner.update(episodes, spare)
     return logp.tolist()
