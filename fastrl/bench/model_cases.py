@@ -149,7 +149,7 @@ def training(settings: Settings, length: int) -> Case:
     theirs = weights.forward_flops(work, shared=False) + 2 * tokens * (3 * weights.body + 4 * weights.head)
 
     contenders = [Contender("fastrl", "fastrl", partial(Worker, f"{PLAYERS}.loop:play", work), flops=least)]
-    for size in settings.trl_micro_batches or (8 if length <= 128 else 4,):  # long rows need more memory
+    for size in settings.trl_micro_batches or ((8, 4) if length <= 128 else (4,)):  # long rows need memory
         start = partial(Worker, f"{PLAYERS}.trl:play", work, micro_batch=min(size, work.sequences))
         drop_in = partial(start, module="fastrl.integrations.trl")
         contenders += [

@@ -73,7 +73,7 @@ def _parser() -> argparse.ArgumentParser:
         type=int,
         choices=(1, 2, 4, 8, 16, 32),
         default=[],
-        help="a size for TRL to try; repeat for more. By default 8, and 4 with 512-token prompts",
+        help="a size for TRL to try; repeat for more. By default 8 and 4; 4 with 512-token prompts",
     )
     return parser
 
