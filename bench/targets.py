@@ -45,7 +45,7 @@ class Target:
         ours, (theirs, name) = min(subjects)[0], min(rivals)
         met = theirs >= self.ratio * ours
         if self.figure == "peak_bytes":
-            return Verdict(met, f"{ours / max(theirs, 1):.0%} of {name}")
+            return Verdict(met, f"{ours / max(theirs, 1):.1%} of {name}")
         if self.ratio < 1:
             return Verdict(met, f"within {ours / theirs:.2f}x of {name}")
         return Verdict(met, f"{theirs / ours:.2f}x {name}")

@@ -86,6 +86,6 @@ def test_a_target_is_held_against_the_fastest_rival_that_agrees():
     result = {"contenders": contenders}
     assert Target("", ("a", "b"), 4).judge(result) == (True, "4.00x a, large")
     assert not Target("", ("a", "b"), 4.1).judge(result).met
-    assert Target("", ("a",), 2, figure="peak_bytes").judge(result) == (True, "50% of a, large")
+    assert Target("", ("a",), 2, figure="peak_bytes").judge(result) == (True, "50.0% of a, large")
     assert Target("", ("b",), 0.1).judge(result) == (False, "no figure for b")
     assert {target.case for target in TARGETS} <= suite.RECIPES.keys()
