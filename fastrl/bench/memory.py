@@ -1,17 +1,16 @@
 """Resident memory, from Linux's /proc. Elsewhere it is unknown."""
 
 import contextlib
-import ctypes
 from pathlib import Path
 
 from fastrl.ops import _buffers
+from fastrl.train.memory import return_freed_memory
 
 
 def return_freed() -> None:
     """Hands the allocator's spare pages back, so that reusing them counts as growth."""
     _buffers.drop_spare()
-    with contextlib.suppress(AttributeError):  # only glibc has it
-        ctypes.CDLL(None).malloc_trim(0)
+    return_freed_memory()
 
 
 def reset_peak(pid: int) -> bool:

@@ -9,23 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastrl.ops import _checks as check
-from fastrl.ops import backends
+from fastrl.ops import _linear_logprobs, backends
 
 SLICE = 1 << 21  # floats of the gradient at a time
 
 
 def logprobs_into_grad(hidden: Tensor, weight: Tensor, tokens: Tensor, temperature: float) -> Tensor:
-    check.token_ids(tokens, len(weight))
     return _Head.apply(hidden, weight, tokens.contiguous(), 1 / temperature)
 
 
 class _Head(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, tokens: Tensor, scale: float) -> Tensor:
-        logp, entropy, stats = (hidden.new_empty(len(hidden), *shape) for shape in ((), (), (2,)))
-        run = backends.kernels("cpu").linear_logprobs_forward
-        run(hidden, weight, None, tokens, logp, entropy, stats, scale, 0.0, False)
+        logp, entropy, stats = _linear_logprobs._forward(
+            hidden, weight, None, tokens, scale, 0.0, False, "cpu"
+        )
         ctx.save_for_backward(hidden, weight, tokens, entropy, stats)
         ctx.total, ctx.scale = weight.grad, scale
         return logp

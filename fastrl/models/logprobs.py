@@ -30,8 +30,7 @@ def packed_logprobs(
     Differentiable in the parameters of the transformers model, with dropout off for native architectures.
     `into_grad` lets backward add straight to a `.grad` that exists, past any hooks, which saves memory.
     """
-    if batch.tokens.is_cpu:  # elsewhere the check would stall the device
-        check.token_ids(batch.tokens, len(model.get_input_embeddings().weight))
+    check.token_ids(batch.tokens, len(model.get_input_embeddings().weight))
     inputs = (model, batch, temperature, with_entropy)
     live = batch.layout >= 0
     results = _through_transformers(*inputs) if why_not_native(model) else _natively(*inputs, into_grad)

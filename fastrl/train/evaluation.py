@@ -25,9 +25,10 @@ def evaluate(config: EvalConfig, *, rewards: setup.Rewards = None, quiet: bool =
             raise FileExistsError(f"{config.out} exists: choose another --out")
         run_folder.check_writable(Path(config.out).parent)
     if config.data is None:
-        problems = addition_problems(config.limit or 200)[1]
+        recipe = RECIPES[QUICK_START]
+        problems = addition_problems(config.limit or recipe["eval_size"])[1]
         if "max_tokens" not in config.model_fields_set:  # as the quick start evaluates
-            config = config.model_copy(update={"max_tokens": RECIPES[QUICK_START]["max_tokens"]})
+            config = config.model_copy(update={"max_tokens": recipe["max_tokens"]})
     else:
         problems = setup.file_problems(config, config.data)[: config.limit]
     scorer = setup.make_scorer(config, rewards, problems[0])
