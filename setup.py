@@ -175,7 +175,7 @@ setup(
         *(f"fastrl_{name}" for name in find_packages("kernels", include=["triton", "triton.*"])),
     ],
     package_dir={"fastrl_triton": "kernels/triton"},
-    package_data={"fastrl": ["py.typed", "ops/backends/*.toml"]},
+    package_data={"fastrl": ["py.typed", "**/*.toml", "**/*.html", "**/*.css", "**/*.js"]},
     ext_modules=extensions(),
     cmdclass={"build_ext": NinjaBuild},
 )

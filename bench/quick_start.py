@@ -10,7 +10,7 @@ from statistics import fmean
 
 from fastrl import Engine, SamplingParams
 from fastrl.bench.report import table
-from fastrl.envs.addition import addition_problems
+from fastrl.envs.data.addition import addition_problems
 from fastrl.rewards import math_reward
 from fastrl.train import load_config
 

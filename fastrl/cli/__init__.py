@@ -11,6 +11,10 @@ from fastrl import __version__
 COMMANDS = {
     "train": "improve a model by reinforcement learning",
     "eval": "measure accuracy, pass@k and lengths",
+    "sft": "fine-tune a model on demonstrations",
+    "reward": "train a reward model on preferences",
+    "dpo": "train a model on preferences directly",
+    "report": "write an HTML page about some runs",
     "bench": "time fastrl against its peers and the machine's limits",
     "doctor": "show which kernels run here, and check them",
 }

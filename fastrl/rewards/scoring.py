@@ -10,8 +10,8 @@ from statistics import fmean
 from typing import Any
 
 from fastrl.rewards.arguments import Batch, TrainerState, select
-from fastrl.rewards.calling import Caller
 from fastrl.types import Problem
+from fastrl.user_code.calling import Caller
 
 MAX_REWARD = 3.4e38  # beyond it a reward is inf in float32
 SEARCH_SECONDS = 2.0  # spent on finding the completion that a function fails on

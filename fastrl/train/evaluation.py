@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from fastrl.engine import SamplingParams
-from fastrl.envs.addition import addition_problems
+from fastrl.envs.data.addition import addition_problems
 from fastrl.models.loading import load_model
 from fastrl.rollout.collector import Collector
 from fastrl.rollout.evaluation import summarise

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from fastrl.engine import Engine, SamplingParams
-from fastrl.envs.addition import addition_problems
-from fastrl.envs.problems import hold_out, read_problems
+from fastrl.envs.data.addition import addition_problems
+from fastrl.envs.data.problems import hold_out, read_problems
 from fastrl.models.loading import Model, load_model, load_tokenizer, resolve_device
 from fastrl.rewards.arguments import Batch, TrainerState, select
 from fastrl.rewards.loading import load_reward

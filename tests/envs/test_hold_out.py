@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fastrl.envs.problems import hold_out
+from fastrl.envs.data.problems import hold_out
 from fastrl.types import Problem
 
 

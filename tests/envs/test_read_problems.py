@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fastrl.envs import tables
-from fastrl.envs.problems import read_problems
+from fastrl.envs.data import tables
+from fastrl.envs.data.problems import read_problems
 
 ROWS = [{"question": "José's 2+2, please?", "answer": "4"}, {"question": 'Say "€"\ntwice', "answer": "2.5"}]
 EXPECTED = [(row["question"], row["answer"]) for row in ROWS]

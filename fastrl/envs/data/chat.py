@@ -5,7 +5,7 @@ import json
 import re
 from typing import Any
 
-from fastrl.envs.tables import check_depth
+from fastrl.envs.data.tables import check_depth
 from fastrl.types import Message
 
 _SERIALISED = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content)["']""")

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from fastrl.envs import columns
-from fastrl.envs.cells import is_missing, missing_answers, with_decimal_points
-from fastrl.envs.chat import is_chat, split_chat
-from fastrl.envs.tables import read_table
+from fastrl.envs.data import columns
+from fastrl.envs.data.cells import is_missing, missing_answers, with_decimal_points
+from fastrl.envs.data.chat import is_chat, split_chat
+from fastrl.envs.data.tables import read_table
 from fastrl.types import Problem, Prompt
 
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fastrl.envs.delimited import delimited_rows, find_header
-from fastrl.envs.json_rows import json_rows
+from fastrl.envs.data.delimited import delimited_rows, find_header
+from fastrl.envs.data.json_rows import json_rows
 
 MAX_BYTES = 2**30
 MAX_COLUMNS = 256  # absent cells are filled in, so rows with keys of their own would take quadratic space

@@ -1,0 +1,1 @@
+"""Finding and calling what users write: reward functions, environments, tools and judges."""
