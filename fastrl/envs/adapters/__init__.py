@@ -1,0 +1,1 @@
+"""Environments from other packages, which are imported on use."""

@@ -1,0 +1,180 @@
+"""The conversation between a policy and an environment."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+from typing import Any
+
+from fastrl.envs.base import Context, Env, Info, Observation, Outcome, Step, Transform, seed_generator
+from fastrl.envs.calls import accepts, as_opening, as_step, awaited
+from fastrl.types import Message, Problem
+
+
+class ChatEnv(Env):
+    """Holds the conversation with `env`. Its observation is all that the policy should see now.
+
+    `env` is any object with `reset` and `step`. Without one, a problem's prompt or a `Partner` opens the
+    conversation, and the transforms do the rest.
+    """
+
+    def __init__(self, env: Any = None, system_prompt: str | None = None) -> None:
+        self.env: Any = _Open() if env is None else env
+        self.system_prompt = system_prompt
+        self.transforms: list[Transform] = []
+        if isinstance(env, ChatEnv):  # one conversation, not one inside another
+            self.env, self.transforms = env.env, list(env.transforms)
+            self.system_prompt = system_prompt or env.system_prompt
+        _check_env(self.env)
+        self.messages: list[Message] = []
+        self.problem: Problem | None = None
+        self.turn = 0  # actions so far
+        self._name = type(self.env).__name__
+        self._formatted: Context | None = None
+        self._success: Info = {}
+        self._running = False
+
+    @classmethod
+    def of(cls, env: Any) -> ChatEnv:
+        return env if isinstance(env, ChatEnv) else cls(env)
+
+    @property
+    def tools(self) -> list[dict[str, Any]]:
+        return [schema for transform in self.transforms for schema in transform.tools]
+
+    @property
+    def inline(self) -> bool:  # type: ignore[override]
+        return all(getattr(part, "inline", False) for part in [self.env, *self.transforms])
+
+    @property
+    def takes_problems(self) -> bool:
+        return accepts(self.env.reset, "problem")
+
+    def append_transform(self, transform: Transform) -> ChatEnv:
+        if not isinstance(transform, Transform):
+            raise TypeError(f"expected an instance of fastrl.envs.Transform, not {transform!r:.80}")
+        self.transforms.append(transform)
+        return self
+
+    def reset(self, seed: int | None = None, problem: Problem | None = None) -> tuple[Observation, Info]:
+        if problem is not None and not self.takes_problems:
+            raise ValueError(f"{self._name} makes its own problems: its reset() has no `problem` parameter")
+        if seed is not None:
+            self.random.seed(f"chat {seed}")  # not the stream that the environment draws from
+        if not hasattr(self.env, "random"):
+            with contextlib.suppress(AttributeError):  # it has slots, or is frozen
+                self.env.random = random.Random()
+        seed_generator(self.env, seed)
+        arguments: dict[str, Any] = {} if problem is None else {"problem": problem}
+        if accepts(self.env.reset, "seed"):
+            arguments["seed"] = seed
+        opening, info = as_opening(awaited(self.env.reset(**arguments)), f"{self._name}.reset")
+
+        self.messages, self.problem, self.turn, self._formatted = [], problem, 0, None
+        self._success = {"success": info["success"]} if "success" in info else {}
+        self._observe(opening)
+        if self.system_prompt:
+            self._instruct(self.system_prompt)
+        for transform in self.transforms:
+            awaited(transform.on_reset(self))
+        if not self.messages:
+            raise ValueError(f"{self._name}.reset gave the policy nothing to reply to")
+        self._running = True
+        return self._context(), info
+
+    def step(self, action: str) -> Outcome:
+        if not self._running:
+            raise RuntimeError(f"{self._name} has no episode in progress; call reset()")
+        if not isinstance(action, str):
+            raise TypeError(f"an action is the policy's text, not {action!r:.80}")
+        self.messages.append({"role": "assistant", "content": str(action)})
+        self.turn += 1
+        step = self._answer(action)
+        for transform in self.transforms:
+            step = _hook(transform, "on_step", self, action, step)
+        for transform in self.transforms if step.done else []:
+            step = _hook(transform, "on_end", self, step)
+        self._running = not step.done
+        if self._formatted is not None and not step.observation:
+            self._formatted = Context(self._formatted + action)
+        self._observe(step.observation)
+        # An episode that a transform ends keeps the environment's last verdict.
+        return self._context(), step.reward, step.terminated, step.truncated, {**self._success, **step.info}
+
+    def demonstrate(self) -> str:
+        player = getattr(self.env, "demonstrate", None)
+        if player is None:
+            raise NotImplementedError(f"{self._name} has no demonstrate()")
+        return awaited(player(messages=self.messages) if accepts(player, "messages") else player())
+
+    def close(self) -> None:
+        self._running = False
+        with contextlib.ExitStack() as stack:  # all are closed, even if one raises
+            for part in [self.env, *self.transforms]:
+                if hasattr(part, "close"):
+                    stack.callback(lambda close: awaited(close()), part.close)
+
+    def _answer(self, action: str) -> Step:
+        for transform in self.transforms:
+            if (result := awaited(transform.intercept(self, action))) is not None:
+                return as_step(result, f"{type(transform).__name__}.intercept")
+        step = as_step(awaited(self.env.step(action)), f"{self._name}.step")
+        if "success" in step.info:
+            self._success = {"success": step.info["success"]}
+        return step
+
+    def _observe(self, observation: Observation) -> None:
+        if isinstance(observation, str):
+            self._formatted = Context(observation)
+            self.messages.append({"role": "user", "content": str(observation)})
+        elif observation:
+            self._refuse_if_formatted("messages")
+            self.messages += observation
+
+    def _instruct(self, text: str) -> None:
+        self._refuse_if_formatted("a system prompt")
+        if self.messages and self.messages[0]["role"] == "system":  # most templates allow only one
+            text += "\n\n" + self.messages.pop(0)["content"]
+        self.messages.insert(0, {"role": "system", "content": text})
+
+    def _context(self) -> Observation:
+        rewriters = [t for t in self.transforms if type(t).rewrite is not Transform.rewrite]
+        if self._formatted is not None:
+            if rewriters or self.tools:
+                self._refuse_if_formatted(type(rewriters[0]).__name__ if rewriters else "tools")
+            return self._formatted
+        messages = [dict(message) for message in self.messages]
+        for transform in rewriters:
+            messages = awaited(transform.rewrite(messages))
+            if not isinstance(messages, list) or not messages:
+                raise TypeError(
+                    f"{type(transform).__name__}.rewrite must return messages, not {messages!r:.80}"
+                )
+        return messages
+
+    def _refuse_if_formatted(self, what: str) -> None:
+        if self._formatted is not None:
+            raise ValueError(f"{self._name} formats its own context, so {what} cannot be added to it")
+
+
+class _Open(Env):
+    """Says nothing but the problem's prompt, pays nothing and never ends."""
+
+    inline = True
+
+    def reset(self, seed: int | None = None, problem: Problem | None = None) -> tuple[Observation, Info]:
+        return problem.prompt if problem else [], {}
+
+    def step(self, action: str) -> Step:
+        return Step([])
+
+
+def _hook(transform: Transform, name: str, *arguments: Any) -> Step:
+    return as_step(awaited(getattr(transform, name)(*arguments)), f"{type(transform).__name__}.{name}")
+
+
+def _check_env(env: Any) -> None:
+    if isinstance(env, type):
+        raise TypeError(f"{env.__name__} is a class; an environment is an instance of it")
+    if missing := [name for name in ("reset", "step") if not callable(getattr(env, name, None))]:
+        raise TypeError(f"{env!r:.80} is not an environment: it has no {' or '.join(missing)} method")

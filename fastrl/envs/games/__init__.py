@@ -1,0 +1,1 @@
+"""Multi-turn games, each with a scripted player."""
