@@ -1,0 +1,70 @@
+"""A reward model, or any reward function, as the judge."""
+
+import copy
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fastrl.rewards.answers import as_messages
+from fastrl.rewards.arguments import Log, TrainerState, select
+from fastrl.rewards.judges.base import Pair, name_of
+from fastrl.rewards.scoring import RewardError, _as_float
+from fastrl.user_code.calling import Caller
+
+
+class RewardJudge:
+    """The answer with the higher reward wins; with `bradley_terry`, by sigmoid(reward of a - reward of b).
+
+    That is the default for a `RewardModel`, whose log-odds are then the rewards.
+    """
+
+    def __init__(
+        self, reward: Callable[..., Any], bradley_terry: bool | None = None, source: str | None = None
+    ) -> None:
+        model: Any = reward if hasattr(reward, "log_odds") else None
+        self.bradley_terry = model is not None if bradley_terry is None else bradley_terry
+        self.reward = model.log_odds if model and self.bradley_terry else reward
+        name = f"{model.name}#{model.label}" if model else getattr(reward, "source", None) or name_of(reward)
+        self.source = source or f"{'model' if self.bradley_terry else 'reward'}:{name}"
+        self._caller = Caller()
+
+    def compare(self, pairs: Sequence[Pair]) -> list[float | None]:
+        rewards = self._rewards(pairs) if pairs else []
+        return [
+            None if a is None or b is None else self._preference(a - b)
+            for a, b in zip(rewards[::2], rewards[1::2], strict=True)
+        ]
+
+    def _preference(self, gap: float) -> float:
+        return (1 + (math.tanh(gap / 2) if self.bradley_terry else (gap > 0) - (gap < 0))) / 2
+
+    def _rewards(self, pairs: Sequence[Pair]) -> list[float | None]:
+        """Of the first pair's a and b, then the second's, and so on."""
+        arguments, lacking = select(self.reward, _arguments(pairs))
+        if lacking:
+            raise RewardError(f"judge {self.source} needs {lacking[0]!r}, which these pairs do not have")
+        try:
+            result = self._caller.resume(self.reward(**arguments)).result()
+        except Exception as error:
+            raise RewardError(f"judge {self.source} raised {type(error).__name__}: {error}") from error
+        values = result.tolist() if hasattr(result, "tolist") else result
+        if isinstance(values, list | tuple) and len(values) == 2 * len(pairs):
+            rewards = [None if value is None else _as_float(value) for value in values]
+            if all(reward is None or math.isfinite(reward) for reward in rewards):
+                return rewards
+        raise RewardError(f"judge {self.source} returned {result!r:.80}, not {2 * len(pairs)} finite rewards")
+
+
+def _arguments(pairs: Sequence[Pair]) -> dict[str, Any]:
+    sides = [(pair, answer) for pair in pairs for answer in (pair.a, pair.b)]
+    names, log = {name for pair in pairs for name in pair.columns}, Log()
+    return {name: [pair.columns.get(name) for pair, _ in sides] for name in names} | {
+        "prompts": [copy.deepcopy(pair.prompt) for pair, _ in sides],
+        "completions": [
+            copy.deepcopy(answer if isinstance(pair.prompt, str) else as_messages(answer, "assistant"))
+            for pair, answer in sides
+        ],
+        "trainer_state": TrainerState(0, 0),
+        "log_extra": log.extra,
+        "log_metric": log.metric,
+    }

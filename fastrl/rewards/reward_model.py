@@ -1,0 +1,176 @@
+"""Any Hugging Face sequence classifier as a reward function."""
+
+import math
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from fastrl.models.loading import Model, Tokenizer, _explained, load_tokenizer, resolve_device
+from fastrl.rewards.answers import Answer, as_messages, transcript
+from fastrl.types import Prompt
+
+BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}  # padding included
+_POSITIVE = {"positive", "pos", "good", "helpful", "chosen", "preferred", "correct", "acceptable", "safe"}
+
+
+def scored_ids(tokenizer: Tokenizer, prompt: Prompt, answer: Answer) -> list[int]:
+    """What a reward model reads, in training and in scoring alike. A decoder's score is at the last id."""
+    messages = (as_messages(prompt, "user") if prompt else []) + as_messages(answer, "assistant")
+    if tokenizer.chat_template:
+        try:
+            text = tokenizer.apply_chat_template(messages, tokenize=False)
+        except Exception as error:  # a template may raise anything
+            raise ValueError(f"the reward model's chat template rejects these messages: {error}") from error
+    else:
+        text = (
+            prompt + answer if isinstance(prompt, str) and isinstance(answer, str) else transcript(messages)
+        )
+    text = text.encode(errors="replace").decode()  # tokenizers refuse a lone surrogate
+    ids = tokenizer(text, add_special_tokens=not tokenizer.chat_template, verbose=False)["input_ids"]
+    return ids or [tokenizer.eos_token_id or 0]
+
+
+def cut_left(ids: list[int], limit: int, tokenizer: Tokenizer) -> list[int]:
+    """At most `limit` ids: the last ones, after the [CLS] or BOS that the model expects first."""
+    if len(ids) <= limit:
+        return ids
+    kept = int(ids[0] in (tokenizer.cls_token_id, tokenizer.bos_token_id))
+    return ids[:kept] + ids[len(ids) - limit + kept :]
+
+
+class RewardModel:
+    """A reward function: the model's one output, or the log-odds of one `label` (a name or an index).
+
+    `probability` passes that through a sigmoid. `truncated` counts the inputs that were too long.
+    """
+
+    def __init__(
+        self,
+        name_or_folder: str | os.PathLike[str],
+        label: str | int | None = None,
+        probability: bool = False,
+        device: str | torch.device = "auto",
+    ) -> None:
+        self.name, self.probability = os.fspath(name_or_folder), probability
+        self.__name__ = "reward_model"  # in metrics
+        self.model = _load_classifier(self.name, resolve_device(device))
+        self.tokenizer = load_tokenizer(self.name)
+        if self.tokenizer is None:
+            raise ValueError(f"reward model {self.name!r} has no tokenizer")
+        self.label = _label_index(self.name, self.model.config.id2label, label)
+        self.max_tokens = _max_tokens(self.model, self.tokenizer)
+        self.truncated = 0
+        self._batch_tokens = BATCH_TOKENS.get(self.model.device.type, 2048) if self._ignores_padding() else 0
+
+    def __call__(self, prompts: Sequence[Prompt], completions: Sequence[Answer]) -> list[float]:
+        scores = self.log_odds(prompts, completions)
+        return torch.tensor(scores, dtype=torch.float64).sigmoid().tolist() if self.probability else scores
+
+    def log_odds(self, prompts: Sequence[Prompt], completions: Sequence[Answer]) -> list[float]:
+        if len(prompts) != len(completions):
+            raise ValueError(f"{len(prompts)} prompts for {len(completions)} completions")
+        rows = [self._row(prompt, answer) for prompt, answer in zip(prompts, completions, strict=True)]
+        scores: dict[tuple[int, ...], float] = {}
+        for batch in _batches(rows, self._batch_tokens):
+            scores.update(zip(batch, self._score(self._logits(batch)).tolist(), strict=True))
+        return [scores[row] for row in rows]
+
+    def _row(self, prompt: Prompt, answer: Answer) -> tuple[int, ...]:
+        ids = scored_ids(self.tokenizer, prompt, answer)
+        if len(ids) > self.max_tokens:
+            self.truncated += 1
+            if self.truncated == 1:
+                warnings.warn(
+                    f"reward model {self.name!r} reads {self.max_tokens} tokens and was given {len(ids)}; "
+                    "inputs that are too long lose their beginning",
+                    stacklevel=2,
+                )
+        return tuple(cut_left(ids, self.max_tokens, self.tokenizer))
+
+    @torch.inference_mode()
+    def _logits(self, rows: Sequence[Sequence[int]]) -> Tensor:
+        # A decoder is read at its last token that is not the pad id, so no row may end in that id.
+        config, last = self.model.config.get_text_config(), {row[-1] for row in rows}
+        own = getattr(config, "pad_token_id", None)
+        pad = next(i for i in (own, *range(len(last) + 1)) if i is not None and i >= 0 and i not in last)
+        width, device = max(map(len, rows)), self.model.device
+        ids = torch.tensor([[*row, *[pad] * (width - len(row))] for row in rows], device=device)
+        mask = torch.arange(width) < torch.tensor([[len(row)] for row in rows])
+        config.pad_token_id = pad
+        try:
+            return self.model(input_ids=ids, attention_mask=mask.long().to(device)).logits.cpu().double()
+        finally:
+            config.pad_token_id = own
+
+    def _score(self, logits: Tensor) -> Tensor:
+        independent = self.model.config.problem_type in ("multi_label_classification", "regression")
+        if independent or logits.shape[1] == 1:
+            return logits[:, self.label]
+        others = logits.index_fill(1, torch.tensor(self.label), -math.inf)
+        return logits[:, self.label] - others.logsumexp(1)
+
+    def _ignores_padding(self) -> bool:
+        """Some architectures (XLNet, FNet) do not; they get one input at a time."""
+        if self.model.config.is_encoder_decoder:  # these want equally many end tokens in every row
+            return False
+        short, long = self._row("", "a"), self._row("", "a b c d e f g h")
+        tolerance = 1e-4 if self.model.dtype == torch.float32 else 3e-2
+        return torch.allclose(self._logits([short]), self._logits([short, long])[:1], tolerance, tolerance)
+
+
+def _batches(rows: Sequence[tuple[int, ...]], max_tokens: int) -> Iterator[list[tuple[int, ...]]]:
+    """The distinct rows, longest first, with at most a fifth of any row padding."""
+    batch: list[tuple[int, ...]] = []
+    for row in sorted(dict.fromkeys(rows), key=len, reverse=True):
+        if batch and ((len(batch) + 1) * len(batch[0]) > max_tokens or len(row) < 0.8 * len(batch[0])):
+            yield batch
+            batch = []
+        batch.append(row)
+    if batch:
+        yield batch
+
+
+def _load_classifier(name: str, device: torch.device) -> Model:
+    from transformers import AutoModelForSequenceClassification
+
+    with _explained("reward model", os.path.expanduser(name)):
+        model, report = AutoModelForSequenceClassification.from_pretrained(
+            os.path.expanduser(name),
+            dtype="auto" if device.type == "cuda" else torch.float32,
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+        )
+    if random := sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]):
+        raise ValueError(
+            f"reward model {name!r} is not a trained classifier: {random[0]} is missing or has the wrong "
+            'shape, so its scores would be random. Train one with `fastrl reward`, or use "llm:" for a '
+            "language model as the judge"
+        )
+    model.config.get_text_config().use_cache = False
+    return model.to(device).eval()
+
+
+def _label_index(name: str, labels: dict[int, str], label: str | int | None) -> int:
+    if label is None:
+        found = [i for i, text in labels.items() if text.lower() in _POSITIVE or len(labels) == 1]
+    else:
+        found = [i for i, text in labels.items() if text == label]
+        found = found or [i for i, text in labels.items() if str(label).lower() in (text.lower(), str(i))]
+    if len(found) != 1:
+        problem = "needs to be told which label to reward" if label is None else f"has no label {label!r}"
+        choices = ", ".join(f"{index} ({text})" for index, text in sorted(labels.items()))
+        raise ValueError(f"reward model {name!r} {problem}; write NAME#LABEL with one of {choices}")
+    return found[0]
+
+
+def _max_tokens(model: Model, tokenizer: Tokenizer) -> int:
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
+    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    if getattr(table, "padding_idx", None) is not None:  # RoBERTa counts positions from after this one
+        positions -= table.padding_idx + 1  # type: ignore[union-attr]
+    return int(min(limit for limit in (positions, tokenizer.model_max_length) if limit > 0))
