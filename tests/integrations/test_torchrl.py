@@ -61,7 +61,7 @@ def test_both_directions_run_on_the_kernel(kernel_calls):
     "gamma", [torch.linspace(0.5, 1, 12).view(2, 6, 1), torch.tensor(0.9, requires_grad=True)]
 )
 def test_other_discounts_are_left_to_torchrl(gamma):
-    ours._warn_of_fallback.cache_clear()
+    ours._gae._warn_of_fallback.cache_clear()
     floats, ends = episode(2, 6, 1)
     floats = [tensor.detach() for tensor in floats]
     with pytest.warns(RuntimeWarning, match="falls back to TorchRL"):

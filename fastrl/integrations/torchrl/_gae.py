@@ -8,15 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torchrl.objectives.value import advantages, functional
 
 from fastrl import ops
-from fastrl.integrations._peers import require
-
-require("torchrl")
-
-from torchrl.objectives.value import advantages, functional  # noqa: E402
-
-__all__ = ["GAE", "generalized_advantage_estimate"]
 
 
 def generalized_advantage_estimate(
