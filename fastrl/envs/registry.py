@@ -7,17 +7,29 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from fastrl.envs.adapters.gem import Gem
+from fastrl.envs.adapters.reasoning_gym import ReasoningGym
 from fastrl.envs.base import Env
 from fastrl.envs.chat_env import ChatEnv
+from fastrl.envs.dataset import Dataset
 from fastrl.envs.games.guess_number import GuessNumber
+from fastrl.envs.games.mastermind import Mastermind
+from fastrl.envs.games.nim import Nim
+from fastrl.envs.games.teacher import Teacher
+from fastrl.envs.math_tools import math_tools
 from fastrl.user_code.importing import import_object, is_import_path
 
 Factory = Callable[..., Any]
 
 _BUILT_IN: dict[str, Factory] = {
+    "dataset": Dataset,
+    "math-tools": math_tools,
     "guess-number": GuessNumber,
+    "mastermind": Mastermind,
+    "nim": Nim,
+    "teacher": Teacher,
 }
-_ADAPTERS: dict[str, Factory] = {}
+_ADAPTERS: dict[str, Factory] = {"gem": Gem, "reasoning-gym": ReasoningGym}
 _registered = dict(_BUILT_IN)
 
 
@@ -33,7 +45,7 @@ def register(name: str, factory: Factory, /, **defaults: Any) -> None:
 
 
 def make(name: str, /, **options: Any) -> Env:
-    """A new environment: a registered name, "gem:ID", "reasoning-gym:NAME", "file.py:Class" or "module:Class".
+    """A new environment, by a registered name, "file.py:Class", "module:Class", "gem:ID" and the like.
 
     A function that returns an environment serves as a class does. What is not an `Env` comes in a `ChatEnv`.
     """

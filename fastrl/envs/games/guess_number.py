@@ -1,9 +1,7 @@
 """GuessTheNumber, by GEM's rules."""
 
 from fastrl.envs.base import Env, Info, Step, check_chance, check_count, check_flag
-from fastrl.envs.games.moves import last_integer
-
-NO_GUESS = -0.1
+from fastrl.envs.games.moves import NO_MOVE, last_integer
 
 
 class GuessNumber(Env):
@@ -34,7 +32,7 @@ class GuessNumber(Env):
         guess = last_integer(action)
         last = len(self.guesses) + 1 >= self.max_turns
         if guess is None:
-            return Step("That is no number.", NO_GUESS, True, last, {"success": False})
+            return Step("That is no number.", NO_MOVE, True, last, {"success": False})
         self.guesses.append(guess)
         if guess == self.target:
             return Step("Correct.", 1.0, True, False, {"success": True})

@@ -4,6 +4,8 @@ import re
 
 from fastrl.rewards.extraction import marked_answer
 
+NO_MOVE = -0.1  # the reward for a text with no move in it, which ends the game
+
 
 def final_part(action: str) -> str:
     """The last \\boxed{}, or else all that follows the reasoning."""

@@ -1,0 +1,61 @@
+"""Tool calls as turns of a conversation."""
+
+from typing import Any
+
+from fastrl.envs.base import Step, Transform, check_count
+from fastrl.envs.calls import as_reward
+from fastrl.envs.chat_env import ChatEnv
+
+
+class Tools(Transform):
+    """A turn with calls in it gets their results and `reward`, and the environment does not see it.
+
+    A tool is a typed function, a tool set or a name. Once `max_calls` calls are made, turns go to the
+    environment whatever they hold. `timeout` is in seconds, for one call.
+    """
+
+    def __init__(
+        self, *tools: Any, max_calls: int = 10, timeout: float | None = 10.0, reward: float = 0.0
+    ) -> None:
+        from fastrl.envs.tools import Toolbox  # on use, for it brings in pydantic
+
+        if not tools:
+            raise ValueError("Tools needs at least one tool")
+        self.max_calls = check_count("max_calls", max_calls)
+        self.reward = as_reward(reward, "Tools")
+        chosen = [_named(tool) if isinstance(tool, str) else tool for tool in tools]
+        self._open = lambda: Toolbox(chosen, timeout)
+        self._toolbox, self._fresh = self._open(), True
+        self.tools, self.inline = self._toolbox.schemas, self._toolbox.inline
+        self._calls = self._errors = 0
+
+    def on_reset(self, chat: ChatEnv) -> None:
+        if not self._fresh:  # no episode may find the last one's page or files
+            self._toolbox.close()
+            self._toolbox = self._open()
+        self._fresh = False
+        self._calls = self._errors = 0
+
+    def intercept(self, chat: ChatEnv, action: str) -> Step | None:
+        if self._calls >= self.max_calls:
+            return None
+        results = self._toolbox.run(
+            action.rpartition("</think>")[2]
+        )  # a call that was only thought of is none
+        self._calls += len(results)
+        self._errors += sum(not result.ok for result in results)
+        messages = [{"role": "tool", "name": result.name, "content": result.content} for result in results]
+        return Step(messages, self.reward) if results else None
+
+    def on_step(self, chat: ChatEnv, action: str, step: Step) -> Step:
+        return step.plus(tool_calls=self._calls, tool_errors=self._errors)
+
+    def close(self) -> None:
+        self._fresh = False
+        self._toolbox.close()
+
+
+def _named(name: str) -> Any:
+    from fastrl.envs import tools
+
+    return tools.calculator if name == "calculator" else tools.by_name(name)
