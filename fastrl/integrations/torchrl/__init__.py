@@ -4,7 +4,8 @@ from fastrl.integrations._peers import require
 
 require("torchrl")
 
+from fastrl.integrations.torchrl._env import EnvWrapper  # noqa: E402
 from fastrl.integrations.torchrl._gae import GAE, generalized_advantage_estimate  # noqa: E402
 from fastrl.integrations.torchrl._policy import EngineWrapper  # noqa: E402
 
-__all__ = ["GAE", "EngineWrapper", "generalized_advantage_estimate"]
+__all__ = ["GAE", "EngineWrapper", "EnvWrapper", "generalized_advantage_estimate"]
