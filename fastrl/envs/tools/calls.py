@@ -33,7 +33,10 @@ class Malformed:
 
 def parse_calls(text: str) -> list[Call | Malformed]:
     """The tagged calls or, in a text without tags, the JSON objects that have a name and arguments."""
-    calls = list(islice(_tagged(text) if OPEN in text else _bare(text), MAX_CALLS + 1))
+    bare = list(islice(_bare(text), MAX_CALLS + 1))
+    tag = text.find(OPEN)
+    quoted = any(tag in span and isinstance(call, Call) for span, call in bare)
+    calls = [call for _, call in bare] if tag < 0 or quoted else list(islice(_tagged(text), MAX_CALLS + 1))
     if len(calls) > MAX_CALLS:
         calls[-1] = Malformed(f"only the first {MAX_CALLS} calls of a turn are run")
     return calls
@@ -59,20 +62,20 @@ def _tagged(text: str) -> Iterator[Call | Malformed]:
             body = _ANOTHER.match(text, position)
 
 
-def _bare(text: str) -> Iterator[Call | Malformed]:
+def _bare(text: str) -> Iterator[tuple[range, Call | Malformed]]:
     position = 0
     while match := _BARE.search(text, position):
         position, _ = _extent(text, match.start())
-        source = text[match.start() : position]
+        span, source = range(match.start(), position), text[match.start() : position]
         if not (_NAME.search(source) and _ARGUMENTS.search(source)):
             continue
         try:
             value = _unwrap(_load(source))
         except ValueError as error:
-            yield Malformed(str(error))
+            yield span, Malformed(str(error))
             continue
         if "name" in value and ("arguments" in value or "parameters" in value):
-            yield _as_call(value)
+            yield span, _as_call(value)
 
 
 def _extent(text: str, start: int) -> tuple[int, int]:

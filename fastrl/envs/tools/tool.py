@@ -5,8 +5,8 @@ import inspect
 import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from typing import Annotated, Any, Protocol, runtime_checkable
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Protocol
 
 import pydantic
 from pydantic.json_schema import GenerateJsonSchema
@@ -38,7 +38,6 @@ class Tool:
         return self.function(*args, **kwargs)
 
 
-@runtime_checkable
 class ToolSet(Protocol):
     """Something that all episodes share, such as a browser."""
 
@@ -55,7 +54,8 @@ def tool(
 ) -> Tool:
     """Make a tool of a function, plain or async, from its type hints and docstring."""
     if isinstance(function, Tool):
-        function, name = function.function, name or function.name
+        name, timeout = name or function.name, timeout or function.timeout
+        return replace(function, name=name, inline=inline or function.inline, timeout=timeout)
     if not callable(function) or inspect.isclass(function):
         raise TypeError(f"a tool must be a function, a Tool or a tool set, not {function!r:.80}")
     if inspect.ismethod(function):  # described once for all instances

@@ -94,6 +94,8 @@ class Toolbox:
 def _tools_of(item: Any, stack: ExitStack) -> list[Tool]:
     if isinstance(item, Tool):
         return [item]
+    if isinstance(item, list | tuple):
+        return [one for part in item for one in _tools_of(part, stack)]
     if hasattr(item, "episode") and not inspect.isclass(item):
         return stack.enter_context(item.episode())
     return [tool(item)]
