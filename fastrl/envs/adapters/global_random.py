@@ -38,7 +38,7 @@ _TURNS = _Turns()
 
 
 class GlobalRandom:
-    """Inside `lent`, `random` and `numpy.random` continue this object's streams. One thread is in at a time."""
+    """Inside `lent`, `random` and `numpy.random` continue this object's streams."""
 
     def __init__(self) -> None:
         self._states: Any = None
@@ -66,7 +66,7 @@ class GlobalRandom:
 
 
 def narrowed(seed: int | None) -> int | None:
-    """NumPy's global generator takes 32 bits. A seed that fits is kept, so it means what it does to the peer."""
+    """NumPy's global generator takes 32 bits. A seed that fits is kept, to match the peer's own."""
     if seed is None:
         return None
     return int(seed) if 0 <= seed < 2**32 else random.Random(f"{seed}").getrandbits(32)

@@ -32,7 +32,7 @@ _FUNCTIONS = {
 
 
 class ReasoningGym(Env):
-    """One turn: the first problem of the data set `name` under the episode's seed, scored by its own verifier."""
+    """The first problem of the data set `name` under the episode's seed, scored by its own verifier."""
 
     def __init__(self, name: str, /, **options: Any) -> None:
         try:

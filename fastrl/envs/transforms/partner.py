@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from fastrl.envs.base import Context, Step, Transform
+from fastrl.envs.base import Step, Transform
 from fastrl.envs.calls import accepts, awaited
 from fastrl.envs.chat_env import ChatEnv
 from fastrl.envs.transforms.limits import without_thinking
@@ -38,7 +38,7 @@ class Partner(Transform):
 
     def on_step(self, chat: ChatEnv, action: str, step: Step) -> Step:
         if isinstance(step.observation, str):
-            raise ValueError(f"a partner cannot join an environment that returns a {Context.__name__}")
+            raise ValueError("a partner cannot join an environment that formats its own context")
         if step.done or _is_tool_output(step.observation):
             return step
         reply = None if self._stops(without_thinking(action)) else self._speak(chat)

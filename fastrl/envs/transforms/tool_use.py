@@ -1,10 +1,15 @@
 """Tool calls as turns of a conversation."""
 
+import functools
+import os
+import threading
 from typing import Any
 
 from fastrl.envs.base import Step, Transform, check_count
 from fastrl.envs.calls import as_reward
 from fastrl.envs.chat_env import ChatEnv
+
+_RESOLVING = threading.Lock()
 
 
 class Tools(Transform):
@@ -23,7 +28,7 @@ class Tools(Transform):
             raise ValueError("Tools needs at least one tool")
         self.max_calls = check_count("max_calls", max_calls)
         self.reward = as_reward(reward, "Tools")
-        chosen = [_named(tool) if isinstance(tool, str) else tool for tool in tools]
+        chosen = [one for tool in tools for one in _resolved(tool)]
         self._open = lambda: Toolbox(chosen, timeout)
         self._toolbox, self._fresh = self._open(), True
         self.tools, self.inline = self._toolbox.schemas, self._toolbox.inline
@@ -55,7 +60,16 @@ class Tools(Transform):
         self._toolbox.close()
 
 
-def _named(name: str) -> Any:
-    from fastrl.envs import tools
+def _resolved(tool: Any) -> list[Any]:
+    if not isinstance(tool, str):
+        return [tool]
+    with _RESOLVING:
+        return _named(tool, os.getcwd())
 
-    return tools.calculator if name == "calculator" else tools.by_name(name)
+
+@functools.cache
+def _named(name: str, folder: str) -> list[Any]:
+    """Once, so that all episodes share a browser or an index. `folder` is only a key, for relative paths."""
+    from fastrl.envs.tools import by_name
+
+    return by_name(name)
