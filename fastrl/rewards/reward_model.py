@@ -116,7 +116,8 @@ class RewardModel:
         """Some architectures (XLNet, FNet) do not; they get one input at a time."""
         if self.model.config.is_encoder_decoder:  # these want equally many end tokens in every row
             return False
-        short, long = self._row("", "a"), self._row("", "a b c d e f g h")
+        short = cut_left(scored_ids(self.tokenizer, "a", " b"), self.max_tokens // 2, self.tokenizer)
+        long = short * 2
         tolerance = 1e-4 if self.model.dtype == torch.float32 else 3e-2
         return torch.allclose(self._logits([short]), self._logits([short, long])[:1], tolerance, tolerance)
 

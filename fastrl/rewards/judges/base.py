@@ -27,7 +27,7 @@ class Judge(Protocol):
 
 
 class Give(Protocol):
-    def __call__(self, index: int, probability: float | None, **notes: Any) -> None: ...
+    def __call__(self, index: int, probability: float | None, left: str | None = None) -> None: ...
 
 
 class GradualJudge:
@@ -40,7 +40,7 @@ class GradualJudge:
 
     def compare(self, pairs: Sequence[Pair]) -> list[float | None]:
         labels: dict[int, float | None] = {}
-        self.label(pairs, lambda index, probability, **notes: labels.update({index: probability}))
+        self.label(pairs, lambda index, probability, left=None: labels.update({index: probability}))
         return [labels[index] for index in range(len(pairs))]
 
 

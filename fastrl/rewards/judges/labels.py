@@ -47,8 +47,8 @@ class LabelStore:
         key, swapped = _identity(pair)
         return _turned(self._labels[source, key], swapped)
 
-    def add(self, source: str, pair: Pair, probability: float | None, **notes: Any) -> None:
-        """On return the label is on the disk."""
+    def add(self, source: str, pair: Pair, probability: float | None, left: str | None = None) -> None:
+        """On return the label is on the disk. `left`, "a" or "b", is what a person saw on that side."""
         probability = checked(source, probability)
         b_won = probability is not None and probability < 0.5
         record = {
@@ -59,8 +59,10 @@ class LabelStore:
             "rejected": pair.a if b_won else pair.b,
             "probability": _turned(probability, b_won),
         }
+        if left:
+            record["left"] = "chosen" if (left == "b") == b_won else "rejected"
         if self.path:
-            line = json.dumps(record | notes, ensure_ascii=False, default=str) + "\n"
+            line = json.dumps(record, ensure_ascii=False, default=str) + "\n"
             with self._up_to_date(self.path) as file:
                 file.write(line.encode(errors="backslashreplace"))  # which is JSON's form of a lone surrogate
                 file.flush()
@@ -125,8 +127,8 @@ class Remembering:
         return [0.5 if same(pair.a, pair.b) else self.store.get(self.source, pair) for pair in pairs]
 
     def _ask(self, pairs: list[Pair]) -> None:
-        def give(index: int, probability: float | None, **notes: Any) -> None:
-            self.store.add(self.source, pairs[index], probability, **notes)
+        def give(index: int, probability: float | None, left: str | None = None) -> None:
+            self.store.add(self.source, pairs[index], probability, left)
             self.queries += 1
 
         if isinstance(self.judge, GradualJudge):

@@ -122,8 +122,8 @@ class LanguageModelJudge(GradualJudge):
         """[question, verdict]: probabilities, given that the reply is one of the verdicts."""
         replies = []
         for question in questions:
-            shared = len(os.path.commonprefix(question))
-            if shared == min(map(len, question)):
+            shared = next((i for i, ids in enumerate(zip(*question, strict=False)) if len({*ids}) > 1), 0)
+            if not shared:
                 raise ValueError(f"judge {self.source}: its tokenizer cannot tell the verdicts apart")
             replies += [Trajectory(ids, [Turn(shared, len(ids), None)], [], group=0) for ids in question]
         logp = torch.zeros(len(replies), dtype=torch.float64)

@@ -6,6 +6,7 @@ import os
 from fastrl.rewards.judges.base import Judge
 from fastrl.rewards.judges.function import FunctionJudge
 from fastrl.rewards.judges.labels import LabelStore, Remembering
+from fastrl.rewards.judges.person import PersonJudge
 from fastrl.rewards.judges.reward import RewardJudge
 from fastrl.rewards.loading import load_reward, names_a_model
 from fastrl.user_code.importing import import_object, is_import_path
@@ -22,8 +23,6 @@ def load_judge(spec: str, labels: str | os.PathLike[str] | None = None, device: 
 def _load(spec: str, device: str) -> Judge:
     kind, colon, rest = spec.partition(":")
     if kind == "person":
-        from fastrl.rewards.judges.person import PersonJudge
-
         return PersonJudge(source=spec)
     if kind == "reward" and colon:
         return RewardJudge(load_reward(rest, device), bradley_terry=False, source=spec)
