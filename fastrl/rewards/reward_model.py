@@ -2,6 +2,7 @@
 
 import math
 import os
+import threading
 import warnings
 from collections.abc import Iterator, Sequence
 
@@ -14,6 +15,7 @@ from fastrl.types import Prompt
 
 BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}  # padding included
 _POSITIVE = {"positive", "pos", "good", "helpful", "chosen", "preferred", "correct", "acceptable", "safe"}
+_ONE_PASS = threading.Lock()  # a pass changes the pad id in its model's config
 
 
 def scored_ids(tokenizer: Tokenizer, prompt: Prompt, answer: Answer) -> list[int]:
@@ -75,7 +77,9 @@ class RewardModel:
         rows = [self._row(prompt, answer) for prompt, answer in zip(prompts, completions, strict=True)]
         scores: dict[tuple[int, ...], float] = {}
         for batch in _batches(rows, self._batch_tokens):
-            scores.update(zip(batch, self._score(self._logits(batch)).tolist(), strict=True))
+            with _ONE_PASS:
+                logits = self._logits(batch)
+            scores.update(zip(batch, self._score(logits).tolist(), strict=True))
         return [scores[row] for row in rows]
 
     def _row(self, prompt: Prompt, answer: Answer) -> tuple[int, ...]:

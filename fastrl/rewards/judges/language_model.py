@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fastrl.models.architecture import why_not_native
-from fastrl.models.loading import load_model, load_tokenizer, resolve_device
+from fastrl.models.loading import Tokenizer, load_model, load_tokenizer, resolve_device
 from fastrl.models.logprobs import packed_logprobs
 from fastrl.models.packing import pack
 from fastrl.rewards.answers import Answer, as_messages, text_of, transcript
@@ -41,7 +41,7 @@ class LanguageModelJudge(GradualJudge):
         self.criteria, self.truncated = criteria or CRITERIA, 0
         place = resolve_device(device)
         self.model = load_model(name_or_folder, "auto" if place.type == "cuda" else torch.float32).to(place)
-        self.tokenizer = load_tokenizer(name_or_folder)
+        self.tokenizer: Tokenizer = load_tokenizer(name_or_folder)
         if self.tokenizer is None:
             raise ValueError(f"judge {self.source} has no tokenizer")
         self.max_tokens = getattr(self.model.config.get_text_config(), "max_position_embeddings", 0) or 2**20
