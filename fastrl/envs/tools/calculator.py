@@ -70,15 +70,16 @@ def _factorial(value: Number) -> int:
 
 
 def _comb(n: Number, k: Number) -> int:
-    steps = min(k, n - k)
-    if steps > 0 and steps * math.log10(_whole(n) // _whole(steps)) > MAX_DIGITS:  # at least (n/k)^k
+    total, chosen = _whole(n), _whole(k)
+    steps = min(chosen, total - chosen)
+    if steps > 0 and steps * math.log10(total // steps) > MAX_DIGITS:  # at least (n/k)^k
         raise OverflowError
-    return math.comb(_whole(n), _whole(k))
+    return math.comb(total, chosen)
 
 
 def _round(value: Number, places: Number = Fraction(0)) -> Number:
     """Halves go away from zero, as at school."""
-    if abs(places) > MAX_DIGITS:
+    if abs(_whole(places)) > MAX_DIGITS:
         raise OverflowError
     scale = Fraction(10) ** _whole(places)
     return math.floor(abs(Fraction(value)) * scale + Fraction(1, 2)) / scale * (-1 if value < 0 else 1)

@@ -94,7 +94,7 @@ def _describe(function: Any, bound: bool) -> tuple[str, dict[str, Any], Callable
         if p.kind is p.POSITIONAL_ONLY:
             raise ValueError(f"tool {_name(function)}: {p.name} is positional-only, but calls name arguments")
         hint: Any = Any if p.annotation is p.empty else p.annotation
-        note = {"description": notes[p.name]} if p.name in notes else {}
+        note: Arguments = {"description": notes[p.name]} if p.name in notes else {}
         # Under an alias, an argument may be called "json" or "_id", as a pydantic field may not.
         hint = Annotated[hint, pydantic.Field(alias=p.name, **note)]
         fields[f"argument_{p.name}"] = (hint, ... if p.default is p.empty else p.default)
