@@ -1,4 +1,4 @@
-"""What an algorithm is, and the group statistics that most of them share."""
+"""What an algorithm is, and the statistics that most of them share."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,21 +7,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fastrl.algorithms.experience import Experience
 
-@dataclass(frozen=True)
-class Experience:
-    """A batch of B episodes with up to L actions each."""
 
-    rewards: Tensor  # [B] float64; NaN where an episode could not be scored
-    groups: Tensor  # [B]
-    mask: Tensor  # [B, L]: true on the actions of scored episodes
-    penalties: Tensor | None  # [B, L]: the KL penalty, for algorithms that take it from the reward
-    max_tokens: int
+class Estimate(NamedTuple):
+    """What an algorithm with a critic returns. All are [B, L]."""
+
+    advantages: Tensor
+    returns: Tensor  # what the critic should have said ...
+    valued: Tensor  # ... where this is true
 
 
 @dataclass(frozen=True)
 class Algorithm:
-    advantages: Callable[[Experience], Tensor]  # [B] or [B, L]
+    advantages: Callable[[Experience], Tensor | Estimate]  # [B] or [B, L]; an Estimate if it has a critic
     reduction: str
     clip: float = 0.2
     clip_high: float | None = None
@@ -29,6 +28,16 @@ class Algorithm:
     kl_in_reward: bool = False  # and not in the loss
     needs_groups: bool = True
     sampling_rounds: int = 1  # more than one: replace groups whose rewards are all equal
+    critic: bool = False
+    discounts: bool = False  # whether it reads gamma
+
+
+def whiten(values: Tensor, mask: Tensor, correction: int = 1) -> Tensor:
+    """To mean 0 and variance 1 over the whole batch. Equal values give exactly 0."""
+    live = values[mask]
+    if len(live) < 2 or live.min() == live.max():
+        return torch.zeros_like(values)
+    return torch.where(mask, (values - live.mean()) / (live.var(correction=correction) + 1e-8).sqrt(), 0.0)
 
 
 class GroupStats(NamedTuple):

@@ -5,14 +5,15 @@ from dataclasses import replace
 from torch import Tensor
 
 from fastrl.algorithms import grpo
-from fastrl.algorithms.base import Algorithm, Experience
+from fastrl.algorithms.base import Algorithm
+from fastrl.algorithms.experience import Experience
 
 OVERLONG_SHARE = 0.2  # of max_tokens: over this last stretch the penalty grows from 0 to 1
 
 
 def advantages(batch: Experience) -> Tensor:
     stretch = OVERLONG_SHARE * batch.max_tokens
-    overlong = (batch.mask.sum(1).double() - (batch.max_tokens - stretch)).clamp(min=0) / stretch
+    overlong = (batch.turns.lengths.amax(1).double() - (batch.max_tokens - stretch)).clamp(min=0) / stretch
     return grpo.advantages(replace(batch, rewards=batch.rewards - overlong))
 
 

@@ -2,7 +2,8 @@
 
 from torch import Tensor
 
-from fastrl.algorithms.base import Algorithm, Experience, group_stats
+from fastrl.algorithms.base import Algorithm, group_stats
+from fastrl.algorithms.experience import Experience
 
 EPSILON = 1e-6
 

@@ -1,20 +1,18 @@
 """REINFORCE++: each token's return, net of the KL penalty, whitened over the whole batch."""
 
-import torch
 from torch import Tensor
 
 from fastrl import ops
-from fastrl.algorithms.base import Algorithm, Experience
+from fastrl.algorithms.base import Algorithm, whiten
+from fastrl.algorithms.experience import Experience
 
 
 def advantages(batch: Experience) -> Tensor:
-    returns = batch.rewards[:, None].expand(batch.mask.shape)  # undiscounted, so every token has it in full
+    # Undiscounted, and in float64, so that equal rewards stay equal.
+    returns = batch.over_tokens(batch.turns.rewards.flip(1).cumsum(1).flip(1))
     if batch.penalties is not None:
         returns = returns - ops.discounted_returns(batch.penalties, batch.mask)
-    values = returns[batch.mask]
-    if len(values) < 2 or values.min() == values.max():
-        return torch.zeros_like(returns)
-    return torch.where(batch.mask, (returns - values.mean()) / (values.var() + 1e-8).sqrt(), 0.0)
+    return whiten(returns, batch.mask)
 
 
 ALGORITHM = Algorithm(advantages, reduction="token_mean", kl_in_reward=True, needs_groups=False)

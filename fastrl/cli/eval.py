@@ -3,14 +3,13 @@
 import json
 
 from fastrl.cli.flags import parser_for
-from fastrl.train import EvalConfig, evaluate
-from fastrl.train.config_files import QUICK_START, RECIPES
+from fastrl.train import EvalConfig, evaluate, load_config
 
 
 def run(args: list[str]) -> int:
     parser = parser_for(EvalConfig, "eval")
-    short = RECIPES[QUICK_START]["max_tokens"]
-    parser.epilog = f"Without --data, the held-out sums are used, and --max-tokens is {short}."
+    short = load_config().max_tokens
+    parser.epilog = f"Without --data or --env, the held-out sums are used, and --max-tokens is {short}."
     parser.add_argument("--json", action="store_true", default=False, help="Print the result as JSON.")
     flags = parser.flags(args)
     as_json = flags.pop("json")

@@ -41,9 +41,11 @@ def parser_for(config: type[BaseModel], command: str) -> Parser:
             options["metavar"] = (
                 "N" if int in kinds else "X" if float in kinds else name.rpartition("_")[2].upper()
             )
-            if tuple in map(typing.get_origin, kinds):
+            if typing.get_origin(field.annotation) is dict:
+                options |= {"metavar": "NAME=VALUE", "nargs": "+", "action": "extend"}
+            elif tuple in map(typing.get_origin, kinds):
                 options |= {"nargs": "+", "action": "extend"}
-        if field.default not in (None, ()):
+        if field.default not in (None, ()) and not field.is_required() and not field.default_factory:
             shown = " ".join(field.default) if isinstance(field.default, tuple) else field.default
             options["help"] += f" Default: {shown}."
         parser.add_argument(f"--{name.replace('_', '-')}", **options)

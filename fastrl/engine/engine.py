@@ -105,6 +105,11 @@ class Engine:
         """Queues one prompt, and returns the id under which `step` will give its completions."""
         return self._submit(self.encode(prompt), self._checked(params), first=0)
 
+    def _longest_prompt(self, max_tokens: int) -> int:
+        """The most tokens that `submit` takes."""
+        capacity = self._core.capacity
+        return self._context - 1 if capacity >= self._context else int(capacity) - max_tokens
+
     def _checked(self, params: SamplingParams | None) -> SamplingParams:
         params = SamplingParams() if params is None else params
         if not isinstance(params, SamplingParams):

@@ -9,42 +9,40 @@ import torch
 
 from fastrl.types import PackedBatch, Trajectory
 
+Branches = list[tuple[list[int], list[int]]]  # each with its token ids and the positions of its actions
+
 
 def pack(
     trajectories: Sequence[Trajectory], max_tokens: int, device: torch.device | str = "cpu"
 ) -> Iterator[PackedBatch]:
-    """Batches of at most `max_tokens` tokens, unless one sequence alone is longer.
+    """Batches of at most `max_tokens` tokens, unless one episode alone is longer.
 
     A group stays together if it fits, so its prompt is computed once. Episodes with no action are left out.
     """
-    actions = [trajectory.actions for trajectory in trajectories]
     for index, trajectory in enumerate(trajectories):
         _check(index, trajectory)
+    episodes = [[branch for branch in t.sequences() if branch[1]] for t in trajectories]
     # Nothing is predicted from the last action or after it.
-    inputs = {
-        i: trajectories[i].token_ids[: positions[-1]] for i, positions in enumerate(actions) if positions
-    }
+    inputs = {i: [ids[: actions[-1]] for ids, actions in e] for i, e in enumerate(episodes) if e}
     groups = defaultdict(list)
     for i in sorted(inputs, key=inputs.__getitem__):  # sorted, so that neighbours have the most in common
         groups[trajectories[i].group].append(i)
 
     def size(members: list[int], after: list[int]) -> int:
-        before = [inputs[after[-1]] if after else [], *(inputs[i] for i in members)]
-        return sum(
-            len(inputs[i]) - _common(inputs[i], last) for i, last in zip(members, before, strict=False)
-        )
+        rows = [inputs[after[-1]][-1] if after else [], *(row for i in members for row in inputs[i])]
+        return sum(len(row) - _common(row, last) for last, row in itertools.pairwise(rows))
 
     members: list[int] = []
     used = 0
     for group in groups.values():
         for part in [group] if size(group, []) <= max_tokens else [[i] for i in group]:
             if members and used + size(part, members) > max_tokens:
-                yield _forest(trajectories, members, device)
+                yield _forest(episodes, members, device)
                 members, used = [], 0
             used += size(part, members)
             members += part
     if members:
-        yield _forest(trajectories, members, device)
+        yield _forest(episodes, members, device)
 
 
 def _check(index: int, trajectory: Trajectory) -> None:
@@ -55,6 +53,9 @@ def _check(index: int, trajectory: Trajectory) -> None:
         raise ValueError(
             f"the turns of trajectory {index} overlap, are out of order or reach past its tokens"
         )
+    starts = [0, *trajectory.branches, len(trajectory.token_ids)]
+    if trajectory.branches and (starts != sorted(set(starts)) or {*starts} & {*trajectory.actions}):
+        raise ValueError(f"the branches of trajectory {index} are out of order, or one begins with an action")
     if (lowest := min(trajectory.token_ids, default=0)) < 0:
         raise ValueError(f"trajectory {index} holds the negative token id {lowest}")
 
@@ -63,28 +64,30 @@ def _common(a: list[int], b: list[int]) -> int:
     return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
 
 
-def _forest(
-    trajectories: Sequence[Trajectory], members: list[int], device: torch.device | str
-) -> PackedBatch:
+def _forest(episodes: Sequence[Branches], members: list[int], device: torch.device | str) -> PackedBatch:
     tokens: list[int] = []
     positions: list[int] = []
     ends: list[int] = []
     targets: dict[tuple[int, int], int] = {}
-    layout = np.full((len(members), max(len(trajectories[i].actions) for i in members)), -1)
+    lines: list[list[int]] = []
     path: list[int] = []  # the rows of the previous sequence
     previous: list[int] = []
-    for line, member in zip(layout, members, strict=True):
-        ids, actions = trajectories[member].token_ids, trajectories[member].actions
-        sequence = ids[: actions[-1]]
-        shared = _common(sequence, previous)
-        path[shared:] = range(len(tokens), len(tokens) + len(sequence) - shared)
-        tokens += sequence[shared:]
-        positions += range(shared, len(sequence))
-        ends += [0] * (len(sequence) - shared)
-        for row in path:
-            ends[row] = len(tokens)
-        previous = sequence
-        line[: len(actions)] = [targets.setdefault((path[t - 1], ids[t]), len(targets)) for t in actions]
+    for member in members:
+        lines.append([])
+        for ids, actions in episodes[member]:
+            sequence = ids[: actions[-1]]
+            shared = _common(sequence, previous)
+            path[shared:] = range(len(tokens), len(tokens) + len(sequence) - shared)
+            tokens += sequence[shared:]
+            positions += range(shared, len(sequence))
+            ends += [0] * (len(sequence) - shared)
+            for row in path:
+                ends[row] = len(tokens)
+            previous = sequence
+            lines[-1] += [targets.setdefault((path[t - 1], ids[t]), len(targets)) for t in actions]
+    layout = np.full((len(members), max(map(len, lines))), -1)
+    for padded, line in zip(layout, lines, strict=True):
+        padded[: len(line)] = line
     rows, predicted = torch.tensor(list(targets), device=device).T.contiguous()
     return PackedBatch(
         tokens=torch.tensor(tokens, device=device),

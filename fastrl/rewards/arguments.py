@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from fastrl.types import Problem
+from fastrl.types import Problem, Prompt
 
 
 @dataclass(frozen=True)
@@ -33,16 +33,18 @@ class Log:
 @dataclass(frozen=True)
 class Batch:
     problems: Sequence[Problem]
-    texts: Sequence[str]
+    texts: Sequence[Prompt]  # or, for an episode of several turns, the messages after its prompt
     token_ids: Sequence[list[int]]
     state: TrainerState
+    groups: Sequence[int] = ()
     log: Log = field(default_factory=Log)
 
     def only(self, index: int) -> "Batch":
-        return Batch([self.problems[index]], [self.texts[index]], [self.token_ids[index]], self.state)
+        one = slice(index, index + 1)
+        return Batch(self.problems[one], self.texts[one], self.token_ids[one], self.state, self.groups[one])
 
     def describe(self, index: int) -> str:
-        text, source = self.texts[index], self.problems[index].source
+        text, source = str(self.texts[index]), self.problems[index].source
         shown = text if len(text) <= 200 else f"{text[:100]} ... {text[-100:]}"
         return f"completion {index}{f' ({source})' if source else ''}: {shown!r}"
 
@@ -52,17 +54,29 @@ class Batch:
     def arguments(self) -> dict[str, Any]:
         """Fresh lists on each call, so that a function which edits them cannot touch the training data."""
         prompts = [problem.prompt for problem in self.problems]
-        return {name: [problem.columns.get(name) for problem in self.problems] for name in self.columns()} | {
-            "prompts": [p if isinstance(p, str) else [dict(message) for message in p] for p in prompts],
-            "completions": [
-                text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
-                for prompt, text in zip(prompts, self.texts, strict=True)
-            ],
-            "completion_ids": [list(ids) for ids in self.token_ids],
-            "trainer_state": self.state,
-            "log_extra": self.log.extra,
-            "log_metric": self.log.metric,
-        }
+        completions = [
+            [{"role": "assistant", "content": text}]
+            if isinstance(text, str) and isinstance(p, list)
+            else text
+            for p, text in zip(prompts, self.texts, strict=True)
+        ]
+        columns = {name: [problem.columns.get(name) for problem in self.problems] for name in self.columns()}
+        return (
+            {"groups": list(self.groups)}
+            | columns
+            | {
+                "prompts": [_copy(prompt) for prompt in prompts],
+                "completions": [_copy(completion) for completion in completions],
+                "completion_ids": [list(ids) for ids in self.token_ids],
+                "trainer_state": self.state,
+                "log_extra": self.log.extra,
+                "log_metric": self.log.metric,
+            }
+        )
+
+
+def _copy(text: Prompt) -> Prompt:
+    return text if isinstance(text, str) else [dict(message) for message in text]
 
 
 def select(function: Callable[..., Any], arguments: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:

@@ -10,7 +10,7 @@ from statistics import fmean
 from typing import Any
 
 from fastrl.rewards.arguments import Batch, TrainerState, select
-from fastrl.types import Problem
+from fastrl.types import Problem, Prompt
 from fastrl.user_code.calling import Caller
 
 MAX_REWARD = 3.4e38  # beyond it a reward is inf in float32
@@ -60,17 +60,19 @@ class Scorer:
     def score(
         self,
         problems: Sequence[Problem],
-        texts: Sequence[str],
+        texts: Sequence[Prompt],
         token_ids: Sequence[list[int]],
         step: int = 0,
         max_steps: int = 0,
+        groups: Sequence[int] | None = None,
     ) -> Scores:
         """Score completions; the three sequences have one entry for each. Raises RewardError."""
         if not len(problems) == len(texts) == len(token_ids):
             raise ValueError(f"{len(problems)} problems, {len(texts)} texts and {len(token_ids)} id lists")
         if not problems:
             return Scores([], {name: [] for name in self.functions})
-        batch = Batch(problems, texts, token_ids, TrainerState(step, max_steps))
+        groups = range(len(problems)) if groups is None else groups
+        batch = Batch(problems, texts, token_ids, TrainerState(step, max_steps), groups)
         calls = {}
         try:
             for name in self.functions:  # start all before waiting for any, so that async ones overlap

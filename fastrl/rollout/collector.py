@@ -1,25 +1,39 @@
 """Samples a group of episodes for each problem, and scores them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import contextlib
+import functools
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from statistics import fmean
 from typing import Any, NamedTuple
 
 from fastrl.engine import Engine, SamplingParams
+from fastrl.envs import ChatEnv
 from fastrl.rewards.scoring import RewardError, Scorer
+from fastrl.rollout.arena import Arena, Limits
+from fastrl.rollout.chat_format import ChatFormat
+from fastrl.rollout.episode import Episode, MakeEnv
 from fastrl.types import Problem, Prompt, Trajectory, Turn
 
 
 class Rollout(NamedTuple):
     trajectories: list[Trajectory]
-    metrics: dict[str, float]  # from the reward functions
+    metrics: dict[str, float]  # from the reward functions and the environments
 
 
 @dataclass(frozen=True)
 class Collector:
+    """Without `make_env`, an episode is one reply to the problem's prompt."""
+
     engine: Engine
-    scorer: Scorer
+    scorer: Scorer | None = None  # its reward is added to an episode's last turn
     chat: bool = True  # whether a string prompt becomes a user message, where the model has a chat template
-    system_prompt: str | None = None
+    system_prompt: str | None = None  # for problems; a ChatEnv has its own
+    make_env: MakeEnv | None = None
+    limits: Limits = field(default_factory=Limits)
+    _warned: set[str] = field(default_factory=set, init=False, repr=False)
 
     def encode(self, problem: Problem) -> list[int]:
         try:
@@ -40,37 +54,113 @@ class Collector:
         self, problems: Sequence[Problem], params: SamplingParams, step: int = 0, max_steps: int = 0
     ) -> Rollout:
         """`params.n` trajectories for each problem, in order. Reward functions can see the step counts."""
-        groups = self.engine.generate([self.encode(problem) for problem in problems], params)
-        completions = [completion for group in groups for completion in group]
-        asked = [problem for problem in problems for _ in range(params.n)]
-        texts, ids = [c.text for c in completions], [c.token_ids for c in completions]
-        scores = self.scorer.score(asked, texts, ids, step=step, max_steps=max_steps)
-        for name, column in scores.extras.items():
-            if len(column) != len(asked):
-                raise RewardError(
-                    f"log_extra({name!r}) got {len(column)} values for {len(asked)} completions"
-                )
+        trajectories = self._play(problems, params) if self.make_env else self._reply(problems, params)
+        metrics = _env_metrics(trajectories) if self.make_env else {}
+        if self.scorer:
+            trajectories, logged = _scored(trajectories, problems, self.scorer, step, max_steps)
+            metrics |= logged
+        return Rollout(trajectories, metrics)
 
+    def _reply(self, problems: Sequence[Problem], params: SamplingParams) -> list[Trajectory]:
+        groups = self.engine.generate([self.encode(problem) for problem in problems], params)
         trajectories = []
-        for i, (problem, completion) in enumerate(zip(asked, completions, strict=True)):
-            tokens = completion.prompt_token_ids + completion.token_ids
-            turn = Turn(len(completion.prompt_token_ids), len(tokens), scores.total[i], self.engine.version)
-            info: dict[str, Any] = {
-                "rewards": {name: column[i] for name, column in scores.by_function.items()},
+        for index, (problem, group) in enumerate(zip(problems, groups, strict=True)):
+            about = {
                 "source": problem.source,
                 "prompt": problem.prompt,
                 "answer": problem.columns.get("answer"),
-                "completion": completion.text,
             }
-            if scores.extras:
-                info["extras"] = {name: column[i] for name, column in scores.extras.items()}
-            terminated = completion.finish_reason == "stop"
-            trajectories.append(
-                Trajectory(tokens, [turn], completion.logprobs, i // params.n, terminated, info)
-            )
+            for reply in group:
+                tokens = reply.prompt_token_ids + reply.token_ids
+                turn = Turn(len(reply.prompt_token_ids), len(tokens), None, self.engine.version)
+                info, ended = about | {"completion": reply.text}, reply.finish_reason == "stop"
+                trajectories.append(Trajectory(tokens, [turn], reply.logprobs, index, ended, info))
+        return trajectories
 
-        metrics = {f"rewards/{name}": value for name, value in scores.metrics.items()}
-        for name, column in scores.by_function.items():
-            if given := [value for value in column if value is not None]:
-                metrics[f"rewards/{name}"] = sum(given) / len(given)
-        return Rollout(trajectories, metrics)
+    def _play(self, problems: Sequence[Problem], params: SamplingParams) -> list[Trajectory]:
+        assert self.make_env is not None
+        episodes = [
+            Episode(self.make_env, problem, index, self._format)
+            for index, problem in enumerate(problems)
+            for _ in range(params.n)
+        ]
+        Arena(self.engine, params, self.limits, self._inline).play(episodes)
+        trajectories = [episode.trajectory() for episode in episodes]
+        for error in (t.info["error"] for t in trajectories if "error" in t.info):
+            if (kind := error.partition(":")[0]) not in self._warned:
+                self._warned.add(kind)
+                warnings.warn(f"fastrl: an episode was lost to {error}", RuntimeWarning, stacklevel=3)
+        return trajectories
+
+    @functools.cached_property
+    def _inline(self) -> bool:
+        assert self.make_env is not None
+        with contextlib.closing(ChatEnv.of(self.make_env())) as env:
+            return env.inline
+
+    @functools.cached_property
+    def _format(self) -> ChatFormat:
+        if self.engine.tokenizer is None:
+            raise ValueError("environments speak text, and this engine has no tokenizer")
+        return ChatFormat(self.engine.tokenizer, self.chat)
+
+
+def _scored(
+    trajectories: list[Trajectory], problems: Sequence[Problem], scorer: Scorer, step: int, max_steps: int
+) -> tuple[list[Trajectory], dict[str, float]]:
+    played = {i: t for i, t in enumerate(trajectories) if "error" not in t.info}
+    scores = scorer.score(
+        [replace(problems[t.group], prompt=t.info["prompt"]) for t in played.values()],
+        [t.info["completion"] for t in played.values()],
+        [[t.token_ids[position] for position in t.actions] for t in played.values()],
+        step=step,
+        max_steps=max_steps,
+        groups=[t.group for t in played.values()],
+    )
+    for name, column in scores.extras.items():
+        if len(column) != len(played):
+            raise RewardError(f"log_extra({name!r}) got {len(column)} values for {len(played)} completions")
+
+    result = list(trajectories)
+    for row, (index, trajectory) in enumerate(played.items()):
+        info: dict[str, Any] = {"rewards": {name: column[row] for name, column in scores.by_function.items()}}
+        if scores.extras:
+            info["extras"] = {name: column[row] for name, column in scores.extras.items()}
+        result[index] = replace(_paid(trajectory, scores.total[row]), info=info | {**trajectory.info})
+    columns = {f"rewards/{name}": column for name, column in scores.by_function.items()}
+    logged = {f"rewards/{name}": value for name, value in scores.metrics.items()}
+    return result, logged | _means(columns)
+
+
+def _paid(trajectory: Trajectory, reward: float | None) -> Trajectory:
+    """A score of the whole episode is final, so no observation is left for a critic to bootstrap from."""
+    if reward is None:
+        return trajectory
+    *earlier, last = trajectory.turns
+    return replace(
+        trajectory,
+        token_ids=trajectory.token_ids[: last.end],
+        turns=[*earlier, replace(last, reward=reward if last.reward is None else last.reward + reward)],
+        branches=tuple(start for start in trajectory.branches if start < last.end),
+    )
+
+
+def _env_metrics(trajectories: Sequence[Trajectory]) -> dict[str, float]:
+    played = [t for t in trajectories if "error" not in t.info]
+    columns: dict[str, list[float]] = defaultdict(list)
+    for trajectory in played:
+        for name, value in trajectory.info.get("metrics", {}).items():
+            columns[f"env/{name}"].append(value)
+    columns["turns"] = [len(t.turns) for t in played]
+    if any("success" in t.info for t in played):
+        columns["success"] = [t.info.get("success", 0.0) for t in played]
+    counts = {
+        "lost_episodes": len(trajectories) - len(played),
+        "overflows": sum("overflow" in t.info for t in played),
+    }
+    return _means(columns) | counts
+
+
+def _means(columns: Mapping[str, Iterable[float | None]]) -> dict[str, float]:
+    given = {name: [value for value in column if value is not None] for name, column in columns.items()}
+    return {name: fmean(values) for name, values in given.items() if values}

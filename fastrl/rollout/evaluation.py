@@ -2,10 +2,35 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from statistics import fmean
 
-from fastrl.types import Trajectory
+from fastrl.engine import SamplingParams
+from fastrl.rollout.collector import Collector
+from fastrl.types import Problem, Trajectory
+
+EVAL_BATCH = 1024  # episodes
+
+
+def sampling(params: SamplingParams, samples: int, temperature: float | None) -> SamplingParams:
+    """Unless told otherwise, one sample is greedy."""
+    return replace(params, n=samples, temperature=float(samples > 1) if temperature is None else temperature)
+
+
+def episodes(
+    collector: Collector,
+    problems: Sequence[Problem],
+    params: SamplingParams,
+    activity: Callable[[str, int, int], None],
+) -> list[Trajectory]:
+    trajectories = []
+    batch = max(1, EVAL_BATCH // params.n)
+    for first in range(0, len(problems), batch):
+        activity("evaluating", first, len(problems))
+        rollout = collector.collect(problems[first : first + batch], params)
+        trajectories += [replace(t, group=first + t.group) for t in rollout.trajectories]
+    return trajectories
 
 
 def pass_at_k(samples: int, correct: int, k: int) -> float:
@@ -13,10 +38,26 @@ def pass_at_k(samples: int, correct: int, k: int) -> float:
     return 1 - math.comb(samples - correct, k) / math.comb(samples, k)
 
 
-def _grade(trajectory: Trajectory) -> float:
-    """What the first reward function that applies gave. In the sum, a length penalty would hide a success."""
-    values = [*trajectory.info.get("rewards", {}).values(), trajectory.reward]
-    return next(value for value in values if value is not None)
+def grades(trajectories: Sequence[Trajectory]) -> list[tuple[Trajectory, float]]:
+    """The scored episodes, each with its environment's verdict or its first reward function's.
+
+    In the sum of the rewards, a length penalty would hide a success.
+    """
+    scored = [t for t in trajectories if t.reward is not None]
+    if any("success" in t.info for t in scored):
+        return [(t, t.info.get("success", 0.0)) for t in scored]
+    return [
+        (t, next(x for x in [*t.info.get("rewards", {}).values(), t.reward] if x is not None)) for t in scored
+    ]
+
+
+def lengths_by_grade(trajectories: Sequence[Trajectory]) -> dict[str, float | None]:
+    graded = grades(trajectories)
+    lengths = {
+        "length_correct": [len(t.logprobs) for t, grade in graded if grade >= 1],
+        "length_wrong": [len(t.logprobs) for t, grade in graded if grade < 1],
+    }
+    return {name: fmean(values) if values else None for name, values in lengths.items()}
 
 
 def summarise(trajectories: Sequence[Trajectory]) -> dict[str, float]:
@@ -24,7 +65,9 @@ def summarise(trajectories: Sequence[Trajectory]) -> dict[str, float]:
 
     `score`, the mean grade, is there only if every grade lies from 0 to 1.
     """
-    graded = [(t, _grade(t)) for t in trajectories if t.reward is not None]
+    graded, errors = grades(trajectories), [t.info["error"] for t in trajectories if "error" in t.info]
+    if errors and not graded:
+        raise ValueError(f"the environment failed in every episode: {errors[0]}")
     if not graded:
         raise ValueError("no completion could be scored: the reward functions returned None for all of them")
     groups = defaultdict(list)
@@ -37,13 +80,13 @@ def summarise(trajectories: Sequence[Trajectory]) -> dict[str, float]:
     samples = min(map(len, groups.values()))
     for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}):
         result[f"pass@{k}"] = fmean(pass_at_k(len(group), sum(group), k) for group in groups.values())
-    lengths = {
-        "length": [len(t.logprobs) for t in trajectories],
-        "length_correct": [len(t.logprobs) for t, grade in graded if grade >= 1],
-        "length_wrong": [len(t.logprobs) for t, grade in graded if grade < 1],
-    }
-    result |= {name: fmean(values) for name, values in lengths.items() if values}
-    result["length_max"] = max(lengths["length"])
+    result["length"] = fmean(len(t.logprobs) for t in trajectories)
+    result |= {name: value for name, value in lengths_by_grade(trajectories).items() if value is not None}
+    result["length_max"] = max(len(t.logprobs) for t in trajectories)
+    if errors or any(isinstance(t.info.get("completion"), list) for t in trajectories):
+        result |= {"turns": fmean(len(t.turns) for t, _ in graded), "lost_episodes": len(errors)}
+        if wins := [len(t.turns) for t, grade in graded if grade >= 1]:
+            result["turns_per_win"] = fmean(wins)
     result["truncated"] = fmean(not t.terminated for t in trajectories)
     return result
 

@@ -7,10 +7,16 @@ if TYPE_CHECKING:
     from fastrl.train.config import EvalConfig, TrainConfig
     from fastrl.train.config_files import load_config
     from fastrl.train.evaluation import evaluate
-    from fastrl.train.job import train
+    from fastrl.train.rl import train
 
 __all__ = ["EvalConfig", "TrainConfig", "evaluate", "load_config", "train"]
-_HOMES = dict(zip(__all__, ("config", "config", "evaluation", "config_files", "job"), strict=True))
+_HOMES = {
+    "EvalConfig": "config",
+    "TrainConfig": "config",
+    "evaluate": "evaluation",
+    "load_config": "config_files",
+    "train": "rl",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -2,34 +2,50 @@
 
 import os
 import tomllib
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import tomli_w
 
 from fastrl.train.config import TrainConfig
+from fastrl.train.settings.base import RunSettings
+from fastrl.train.settings.sampling import as_options
 
 FORMAT_VERSION = 1  # of config.toml, and so of the run folder that holds it
 MAX_BYTES = 1 << 20
 
 QUICK_START = "addition"
-RECIPES: dict[str, dict[str, Any]] = {
-    QUICK_START: {"steps": 60, "max_tokens": 12, "learning_rate": 1e-5, "eval_size": 200},
-}
+RECIPES = {path.stem: path for path in sorted(Path(__file__).with_name("recipes").glob("*.toml"))}
+
+Config = TypeVar("Config", bound=RunSettings)
 
 
 def load_config(recipe_or_file: str | os.PathLike[str] = QUICK_START, **overrides: Any) -> TrainConfig:
     """A built-in recipe or a TOML file, with some settings replaced."""
     name = os.fspath(recipe_or_file)
-    if name in RECIPES:
-        return TrainConfig(**RECIPES[name] | overrides)
-    if not Path(name).is_file():
+    if name not in RECIPES and not Path(name).is_file():
         raise FileNotFoundError(f"{name!r} is neither a config file nor a recipe ({', '.join(RECIPES)})")
-    settings = _read(Path(name))
+    return read_config(TrainConfig, RECIPES.get(name, Path(name)), overrides)
+
+
+def read_config(kind: type[Config], path: Path, overrides: Mapping[str, Any] = {}) -> Config:
+    settings = _read(path)
+    if (command := settings.pop("command", kind.command)) != kind.command:
+        raise ValueError(f"{path} is a config for `fastrl {command}`, not `fastrl {kind.command}`")
     try:
-        return TrainConfig(**settings | overrides)
+        merged = settings | {**overrides}
+        if merged.get("env") != settings.get("env"):
+            merged["env_args"] = overrides.get("env_args", {})
+        elif all(isinstance(as_options(given.get("env_args")), dict) for given in (settings, overrides)):
+            merged["env_args"] = as_options(settings["env_args"]) | as_options(overrides["env_args"])
+        return kind(**merged)
     except ValueError as error:
-        raise ValueError(f"{name}: {error}") from None
+        raise ValueError(str(error) if path in RECIPES.values() else f"{path}: {error}") from None
+
+
+def recipe_summary(name: str) -> str:
+    return RECIPES[name].read_text("utf-8").partition("\n")[0].removeprefix("# ")
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -54,8 +70,10 @@ def _read(path: Path) -> dict[str, Any]:
     return by_name
 
 
-def to_toml(config: TrainConfig) -> str:
+def to_toml(config: RunSettings) -> str:
     """Without `out`, so that running a run folder's config again does not aim at that folder."""
-    return tomli_w.dumps(
-        {"format_version": FORMAT_VERSION} | config.model_dump(exclude_none=True, exclude={"out"})
-    )
+    header = {"format_version": FORMAT_VERSION, "command": config.command}
+    try:
+        return tomli_w.dumps(header | config.model_dump(exclude_none=True, exclude={"out"}))
+    except TypeError as error:
+        raise ValueError(f"the settings cannot be stored as TOML, which has no null: {error}") from None

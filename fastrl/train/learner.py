@@ -1,116 +1,114 @@
 """Updates the policy from a batch of trajectories."""
 
-import copy
-import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from fastrl import ops
 from fastrl.algorithms import ALGORITHMS
-from fastrl.algorithms.base import Experience
+from fastrl.algorithms.base import Estimate
+from fastrl.algorithms.experience import Experience
 from fastrl.models.loading import Model
-from fastrl.models.logprobs import packed_logprobs
-from fastrl.models.packing import pack
+from fastrl.models.value_head import ValueHead
 from fastrl.ops._reduction import denominator
-from fastrl.train.memory import place_gradients
-from fastrl.types import PackedBatch, Trajectory
+from fastrl.train.updater import Metrics, RejectedUpdate, Spare, Updater
+from fastrl.types import PackedBatch, Trajectory, Turn
 
 if TYPE_CHECKING:  # bench/gpu.py trains where there is no pydantic
     from fastrl.train.config import TrainConfig
 
+# A smaller gap to the sampler is rounding. It depends on what was decoded together, and so on timing.
+ROUNDING = 1e-3
 
-class RejectedUpdate(FloatingPointError):
-    """The gradient was not finite, so it never reached the weights."""
 
+class Learner(Updater):
+    config: "TrainConfig"
 
-class Learner:
     def __init__(self, model: Model, config: "TrainConfig", autocast: bool = False) -> None:
-        self.model, self.config, self.algorithm = model, config, ALGORITHMS[config.algorithm]
-        self.device: torch.device = model.device
-        self.autocast = autocast
-        self.reference = copy.deepcopy(model).requires_grad_(False) if config.kl_coef else None
-        self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self.optimizer = torch.optim.AdamW(
-            self.parameters, config.learning_rate, (0.9, 0.95), weight_decay=config.weight_decay, fused=True
-        )
+        self.algorithm, self.temperature = ALGORITHMS[config.algorithm], config.temperature
+        self.kl_coef = config.kl_coef
+        self.advantages = torch.zeros(0, 0)  # of the last batch, for the episode log
+        critic: dict[str, Any] = {}
+        if self.algorithm.critic:
+            width = model.get_output_embeddings().weight.shape[1]
+            critic = {"head": ValueHead(width), "head_learning_rate": config.value_learning_rate}
+        super().__init__(model, config, autocast, keep_reference=bool(config.kl_coef), **critic)
 
-    def update(
-        self, trajectories: Sequence[Trajectory], spare: Callable[[], Sequence[Tensor]] = list
-    ) -> dict[str, float | None]:
-        """`spare` lends memory for the gradients. It is called only if there is something to learn."""
+    def update(self, trajectories: Sequence[Trajectory], spare: Spare = list) -> Metrics:
         config, algorithm = self.config, self.algorithm
-        lengths = torch.tensor([0 if t.reward is None else len(t.logprobs) for t in trajectories])
-        sampled = pad_sequence([torch.tensor(t.logprobs) for t in trajectories], batch_first=True)
-        mask = torch.arange(sampled.shape[1]) < lengths[:, None]
-        reference = penalties = None
-        if self.reference is not None:
-            reference = self._frozen_logprobs(self.reference, trajectories, sampled)
-            if algorithm.kl_in_reward:
-                # Not the sampler's log-probs: whitening would blow their rounding up into a full update.
-                current = self._frozen_logprobs(self.model, trajectories, sampled)
-                penalties = config.kl_coef * (current - reference) * mask
-        experience = Experience(
-            torch.tensor(
-                [math.nan if t.reward is None else t.reward for t in trajectories], dtype=torch.float64
-            ),
-            torch.tensor([t.group for t in trajectories]),
-            mask,
-            penalties,
-            config.max_tokens,
-        )
-        advantages = algorithm.advantages(experience).float().reshape(len(mask), -1) * mask
+        experience, columns, metrics = self._estimate(trajectories)
+        mask = experience.mask
+        self.advantages = columns["advantages"]
 
-        # The denominator counts the whole batch, so dropping and splitting leave the gradient as it is.
-        normalizer = denominator(lengths, algorithm.reduction, config.max_tokens).item()
-        matters = mask.any(1) if reference is not None and penalties is None else advantages.any(1)
-        kept = matters.nonzero().flatten()
-        batches = self._pack([trajectories[i] for i in kept.tolist()])
-        columns = {"advantages": advantages[kept], "sampled": sampled[kept]}
-        if reference is not None:
-            columns["reference"] = reference[kept]
+        # The denominators count the whole batch, so dropping and splitting leave the gradient as it is.
+        normalizers = {"policy": denominator(mask.sum(1), algorithm.reduction, config.max_tokens).item()}
+        if algorithm.critic:
+            normalizers["value"] = columns["valued"].sum().item()
+        needs_all = algorithm.critic or (self.reference is not None and not algorithm.kl_in_reward)
+        kept = (mask if needs_all else self.advantages).any(1).nonzero().flatten()
+        batches = self.pack([trajectories[i] for i in kept.tolist()])
+        columns = {name: column[kept] for name, column in columns.items()}
 
-        metrics: dict[str, float | None] = {"loss": 0.0, "grad_norm": 0.0}
-        metrics |= dict.fromkeys(["clip_fraction", "sampler_gap", "sampler_kl", "kl"])  # None until measured
         old_logprobs: dict[int, Tensor] = {}
         for epoch in range(config.epochs if batches else 0):
             try:
-                place_gradients(self.parameters, spare())
-                metrics |= self._backward(batches, columns, old_logprobs, normalizer)
-                metrics["grad_norm"] = self._step()
+                metrics |= self.descend(
+                    lambda: self._backward(batches, columns, old_logprobs, normalizers), spare
+                )
             except RejectedUpdate as error:
                 if epoch:  # the earlier epochs have moved the weights, so they belong to no step
                     raise FloatingPointError(f"in epoch {epoch + 1}, {error}") from None
                 raise
-            finally:
-                self.optimizer.zero_grad()
+        if config.kl_target and (kl := metrics["episode_kl"]) is not None:
+            error_share = min(max(kl / config.kl_target - 1, -0.2), 0.2)
+            self.kl_coef *= 1 + error_share * min(1.0, int(mask.any(1).sum()) / config.kl_horizon)
         return metrics | {"trained_tokens": sum(len(batch.tokens) for batch in batches)}
 
-    def _pack(self, trajectories: Sequence[Trajectory]) -> list[PackedBatch]:
-        budget = self.config.micro_batch_tokens or (1024 if self.device.type == "cpu" else 8192)
-        return list(pack(trajectories, budget, self.device))
+    def _estimate(self, trajectories: Sequence[Trajectory]) -> tuple[Experience, dict[str, Tensor], Metrics]:
+        """Everything about a batch that is fixed before the first gradient, each column as [B, L]."""
+        config, algorithm = self.config, self.algorithm
+        experience = Experience.of(trajectories, config.max_tokens, config.gamma, config.lam)
+        mask, width = experience.mask, experience.mask.shape[1]
+        columns = {
+            "sampled": torch.tensor([[*t.logprobs, *[0.0] * (width - len(t.logprobs))] for t in trajectories])
+        }
+        metrics: Metrics = {"loss": 0.0, "grad_norm": 0.0}
+        metrics |= dict.fromkeys(["clip_fraction", "sampler_gap", "sampler_kl", "kl"])  # None until measured
 
-    def _logprobs(self, model: Model, batch: PackedBatch) -> Tensor:
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.autocast):
-            return packed_logprobs(model, batch, self.config.temperature, into_grad=True)[0]
+        current = columns["sampled"]
+        if algorithm.critic:
+            current, values = self.measure([_looking_ahead(t) for t in trajectories], width + 1, values=True)
+            after = values.gather(1, torch.tensor([[len(t.logprobs)] for t in trajectories])).flatten()
+            current, columns["values"] = current[:, :width], values[:, :width] * mask
+            experience = replace(experience, values=columns["values"], bootstrap=after)
+        elif self.reference is not None and algorithm.kl_in_reward:
+            # Not the sampler's log-probs: whitening would blow their rounding up into a full update.
+            (current,) = self.measure(trajectories, width)
+        if self.reference is not None:
+            (columns["reference"],) = self.measure(trajectories, width, reference=True)
+            log_ratio = (current - columns["reference"]) * mask
+            episode_kl = log_ratio.sum().item() / int(mask.any(1).sum()) if mask.any() else None
+            metrics |= {"episode_kl": episode_kl, "kl_coef": self.kl_coef}
+            if algorithm.kl_in_reward:
+                experience = replace(experience, penalties=self.kl_coef * log_ratio)
 
-    @torch.no_grad()
-    def _frozen_logprobs(self, model: Model, trajectories: Sequence[Trajectory], like: Tensor) -> Tensor:
-        result = torch.zeros_like(like)
-        for batch in self._pack(trajectories):
-            result[batch.members, : batch.layout.shape[1]] = self._logprobs(model, batch).cpu()
-        return result
+        advantages = algorithm.advantages(experience)
+        if isinstance(advantages, Estimate):
+            advantages, columns["returns"], columns["valued"] = advantages
+            metrics |= {"value_loss": None, "explained_variance": _explained_variance(columns)}
+        columns["advantages"] = advantages.float().reshape(len(mask), -1) * mask
+        return experience, columns, metrics
 
     def _backward(
         self,
         batches: list[PackedBatch],
         columns: dict[str, Tensor],
         old_logprobs: dict[int, Tensor],
-        normalizer: float,
+        normalizers: dict[str, float],
     ) -> dict[str, float]:
         config, algorithm = self.config, self.algorithm
         totals: dict[str, Any] = defaultdict(float)
@@ -118,7 +116,7 @@ class Learner:
         for index, batch in enumerate(batches):
             mask = batch.layout >= 0
             part = {name: x[batch.members, : mask.shape[1]].to(self.device) for name, x in columns.items()}
-            logp = self._logprobs(self.model, batch)
+            logp, *values = self.forward(batch, values=algorithm.critic)
             old = old_logprobs.setdefault(index, logp.detach())  # the first epoch's own pass
             gap = torch.where(mask, old - part["sampled"], 0.0)
             result = ops.ppo_loss(
@@ -129,15 +127,23 @@ class Learner:
                 clip=algorithm.clip if config.clip is None else config.clip,
                 clip_high=algorithm.clip_high if config.clip_high is None else config.clip_high,
                 ref_logp=part.get("reference"),
-                kl_coef=0.0 if algorithm.kl_in_reward else config.kl_coef,
-                weights=gap.exp().clamp(max=config.importance_cap),
+                kl_coef=0.0 if algorithm.kl_in_reward else self.kl_coef,
+                weights=torch.where(gap.abs() < ROUNDING, 1.0, gap.exp().clamp(max=config.importance_cap)),
                 ratio=algorithm.ratio,
                 reduction=algorithm.reduction,
-                normalizer=normalizer,
+                normalizer=normalizers["policy"],
             )
-            result.loss.backward()
+            loss = result.loss
+            if values:
+                targets = (part["values"], part["returns"], part["valued"])
+                error = ops.value_loss(
+                    *values, *targets, clip=config.value_clip, normalizer=normalizers["value"]
+                )
+                loss = loss + config.value_coef * error.loss
+                totals["value_loss"] += error.loss.detach()
+            loss.backward()
             share = mask.sum() / tokens
-            totals["loss"] += result.loss.detach()
+            totals["loss"] += loss.detach()
             totals["clip_fraction"] += result.clip_fraction * share
             totals["sampler_gap"] += gap.abs().sum() / tokens
             totals["sampler_kl"] += (gap.expm1() - gap).sum() / tokens
@@ -145,14 +151,15 @@ class Learner:
                 totals["kl"] += result.ref_kl * share
         return {name: float(total) for name, total in totals.items()}
 
-    def _step(self) -> float:
-        norm = torch.nn.utils.get_total_norm([p.grad for p in self.parameters if p.grad is not None])
-        if not norm.isfinite():
-            raise RejectedUpdate(
-                f"the gradient's norm is {norm.item()}, so this update was not applied: "
-                "check the size of the rewards and the learning rate"
-            )
-        # The fused step divides by this as it goes, which clips without another pass over the gradients.
-        self.optimizer.grad_scale = (norm / self.config.max_grad_norm).clamp(min=1)  # type: ignore[attr-defined]
-        self.optimizer.step()
-        return norm.item()
+
+def _looking_ahead(trajectory: Trajectory) -> Trajectory:
+    """If it was cut short after an observation, with one more action, which the critic then values."""
+    end, turns = len(trajectory.token_ids), trajectory.turns
+    if trajectory.terminated or not turns or turns[-1].end == end:
+        return trajectory
+    return replace(trajectory, token_ids=[*trajectory.token_ids, 0], turns=[*turns, Turn(end, end + 1, None)])
+
+
+def _explained_variance(columns: dict[str, Tensor]) -> float | None:
+    returns, values = (columns[name][columns["valued"]] for name in ("returns", "values"))
+    return 1 - ((returns - values).var() / returns.var()).item() if len(returns.unique()) > 1 else None

@@ -7,12 +7,28 @@ from typing import Any, Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 
-from fastrl.engine import Engine
-from fastrl.train.config import TrainConfig
-
 OUTCOMES = {
     "score": "held-out score {eval_before:.1%} -> {eval_after:.1%}",
     "win_rate": "held-out win rate against the starting model {eval_after:.1%}",
+}
+HELD_OUT = {
+    "accuracy": "accuracy {:.1%}",
+    "loss": "loss {:.3f}",
+    "reward": "reward {:.3f}",
+    "turns": "turns {:.1f}",
+    "length": "length {:.1f}",
+    "truncated": "cut off {:.0%}",
+}
+STEP = {
+    "loss": "loss {:.4f}",
+    "accuracy": "accuracy {:4.0%}",
+    "reward": "reward {:.3f}",
+    "success": "success {:4.0%}",
+    "turns": "turns {:4.1f}",
+    "length": "length {:5.1f}",
+    "queries": "queries {:d}",
+    "tokens_per_second": "{:5.0f} tokens/s",
+    "step_seconds": "{:5.1f} s",
 }
 
 
@@ -47,37 +63,24 @@ class Display:
             self._activity = (name, self._bar.add_task(name, total=total, completed=done))
         self._bar.update(self._activity[1], completed=done)
 
-    def begin(self, config: TrainConfig, engine: Engine, problems: int, held_out: int, path: Path) -> None:
-        how = "native engine" if engine.native else "transformers fallback"
-        dtype = str(engine.dtype).removeprefix("torch.")
-        self._console.print(f"{config.model} by {config.algorithm} ({how}, {engine.device}, {dtype})")
-        self._console.print(
-            f"{config.data or 'generated sums'}: {problems} problems, and {held_out} held out"
-        )
-        self._console.print(f"writing to {path}")
-
     def evaluation(self, when: str, result: Mapping[str, float]) -> None:
-        if result:
-            # Accuracy says little about a reward that is not just right or wrong.
-            binary = result.get("score") == result["accuracy"]
-            accuracy = f"accuracy {result['accuracy']:.1%}, " if binary else ""
-            self._console.print(
-                f"held out, {when}: {accuracy}reward {result['reward']:.3f}, "
-                f"length {result['length']:.1f}, cut off {result['truncated']:.0%}",
-                style="bold",
-            )
+        shown = dict(result)
+        # Accuracy says little about a reward that is not just right or wrong.
+        if "reward" in shown and shown.get("score") != shown.get("accuracy"):
+            shown.pop("accuracy", None)
+        if parts := _formatted(shown, HELD_OUT):
+            self._console.print(f"held out, {when}: {', '.join(parts)}", style="bold")
 
     def say(self, message: str) -> None:
         self._console.print(message)
 
     def step(self, metrics: Mapping[str, Any], steps: int) -> None:
-        reward = " none" if metrics["reward"] is None else f"{metrics['reward']:.3f}"
-        note = "" if metrics["trained_tokens"] else "  (no update: rewards do not differ)"
-        self._console.print(
-            f"step {metrics['step']:>{len(str(steps))}}/{steps}  reward {reward}  "
-            f"length {metrics['length']:5.1f}  {metrics['tokens_per_second']:5.0f} tokens/s  "
-            f"{metrics['step_seconds']:5.1f} s{note}"
-        )
+        parts = _formatted({**metrics, "loss": None} if "reward" in metrics else metrics, STEP)
+        if metrics.get("lost_episodes"):
+            parts.append(f"({metrics['lost_episodes']:g} episodes lost)")
+        if not metrics["trained_tokens"]:
+            parts.append("(no update: rewards do not differ)")
+        self._console.print("  ".join([f"step {metrics['step']:>{len(str(steps))}}/{steps}", *parts]))
 
     def end(self, summary: Mapping[str, Any]) -> None:
         if line := OUTCOMES.get(summary["eval_metric"]):
@@ -85,3 +88,7 @@ class Display:
         self._console.print(
             f"done in {summary['seconds']:.0f} s; the model is in {Path(summary['out'], 'model')}"
         )
+
+
+def _formatted(figures: Mapping[str, Any], formats: Mapping[str, str]) -> list[str]:
+    return [text.format(figures[name]) for name, text in formats.items() if figures.get(name) is not None]

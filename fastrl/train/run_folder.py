@@ -15,9 +15,8 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from fastrl.models.loading import Model, Tokenizer, save_model
-from fastrl.train.config import TrainConfig
 from fastrl.train.config_files import FORMAT_VERSION, to_toml
+from fastrl.train.settings.base import RunSettings
 from fastrl.types import Trajectory
 
 LOGS = ("metrics.jsonl", "episodes.jsonl")
@@ -59,7 +58,7 @@ def claim(path: Path, resume: bool) -> Iterator["RunFolder"]:
         try:
             yield run
         except BaseException:
-            if empty and not any(run.log_sizes.values()) and not (path / "checkpoints").exists():
+            if empty and not any(run.log_sizes.values()) and {*os.listdir(path)} <= {"config.toml", *LOGS}:
                 with contextlib.suppress(OSError):
                     for name in ("config.toml", *LOGS):
                         _remove(path / name)
@@ -90,11 +89,8 @@ class RunFolder:
         self.path = path
         self.log_sizes = dict.fromkeys(LOGS, 0)  # in bytes, up to the last step that was logged in full
 
-    def write_config(self, config: TrainConfig) -> None:
+    def write_config(self, config: RunSettings) -> None:
         self.replace("config.toml", lambda file: file.write_text(to_toml(config), "utf-8"))
-
-    def write_model(self, model: Model, tokenizer: Tokenizer) -> None:
-        self.replace("model", lambda folder: save_model(model, tokenizer, folder))
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         text = json.dumps(_plain({"format_version": FORMAT_VERSION, **summary}), indent=2)
@@ -150,6 +146,7 @@ def episode(trajectory: Trajectory) -> dict[str, Any]:
         "terminated": trajectory.terminated,
         **trajectory.info,
         "token_ids": trajectory.token_ids,
+        **({"branches": trajectory.branches} if trajectory.branches else {}),
         "turns": [vars(turn) for turn in trajectory.turns],
         "logprobs": [round(logp, 5) for logp in trajectory.logprobs],
     }

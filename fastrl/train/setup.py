@@ -1,57 +1,25 @@
-"""From a config to the parts of a run."""
+"""From a config to the engine, the learner and the loop."""
 
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 
 from fastrl.engine import Engine, SamplingParams
-from fastrl.envs.data.addition import addition_problems
-from fastrl.envs.data.problems import hold_out, read_problems
 from fastrl.models.loading import Model, load_model, load_tokenizer, resolve_device
-from fastrl.rewards.arguments import Batch, TrainerState, select
-from fastrl.rewards.loading import load_reward
 from fastrl.rewards.scoring import Scorer
+from fastrl.rollout.arena import Limits
 from fastrl.rollout.collector import Collector
-from fastrl.train.config import EvalConfig, TrainConfig
+from fastrl.rollout.episode import MakeEnv
+from fastrl.train.config import TrainConfig
 from fastrl.train.learner import Learner
 from fastrl.train.loop import Loop
+from fastrl.train.settings.sampling import SamplingSettings
+from fastrl.train.tasks import Task
 from fastrl.types import Problem
 
-Config = TrainConfig | EvalConfig
-Rewards = Sequence[Callable[..., Any] | str] | None
 
-
-def split_problems(config: TrainConfig) -> tuple[list[Problem], list[Problem]]:
-    """(train, held out)"""
-    if config.data is None:
-        return addition_problems(config.eval_size)
-    problems = file_problems(config, config.data)
-    return hold_out(problems, config.eval_size, config.seed) if config.eval_size else (problems, [])
-
-
-def file_problems(config: Config, path: str) -> list[Problem]:
-    return read_problems(path, prompt_column=config.prompt_column, answer_column=config.answer_column)
-
-
-def make_scorer(config: Config, rewards: Rewards, example: Problem) -> Scorer:
-    """A function that needs a column which the data lacks fails here, before anything slow."""
-    given = [rewards] if callable(rewards) or isinstance(rewards, str) else rewards or config.reward
-    functions = [load_reward(reward) if isinstance(reward, str) else reward for reward in given]
-    scorer = Scorer(functions, config.reward_weights, config.reward_timeout)
-    arguments = Batch([example], [""], [[]], TrainerState(0, 0)).arguments()
-    for name, function in scorer.functions.items():
-        if lacking := select(function, arguments)[1]:
-            raise ValueError(
-                f"reward function {name} needs the column {lacking[0]!r}, and besides `prompts` "
-                f"{config.data or 'the built-in task'} has {', '.join(example.columns) or 'none'}"
-                + (": name it with --answer-column, or choose a --reward" if lacking[0] == "answer" else "")
-            )
-    return scorer
-
-
-def cache_budget(config: Config, model: Model) -> int | None:
+def cache_budget(config: SamplingSettings, model: Model) -> int | None:
     """The engine's own default, half of what is free now, would not fit beside the optimiser's state."""
     if config.cache_gib is not None:
         return int(config.cache_gib * 2**30)
@@ -69,7 +37,9 @@ def cache_budget(config: Config, model: Model) -> int | None:
     return (free - needed) // 2
 
 
-def make_collector(config: Config, model: Model, scorer: Scorer) -> Collector:
+def make_collector(
+    config: SamplingSettings, model: Model, scorer: Scorer | None, make_env: MakeEnv | None = None
+) -> Collector:
     tokenizer = load_tokenizer(config.model)
     if tokenizer is None:
         raise ValueError(f"the folder {config.model} has no tokenizer")
@@ -77,24 +47,35 @@ def make_collector(config: Config, model: Model, scorer: Scorer) -> Collector:
     engine = Engine(
         model, tokenizer, dtype=config.dtype, device=resolve_device(config.device), cache_bytes=budget
     )
-    return Collector(engine, scorer, config.chat_template, config.system_prompt)
+    limits = Limits(config.max_turns, config.env_timeout, config.env_workers)
+    return Collector(engine, scorer, config.chat_template, config.system_prompt, make_env, limits)
 
 
-def sampling_params(config: Config, samples: int, temperature: float | None) -> SamplingParams:
-    if temperature is None:
-        temperature = 0.0 if samples == 1 else 1.0
+def check_prompts(collector: Collector, problems: Sequence[Problem]) -> None:
+    """A prompt that is too long should not surface hours in."""
+    for problem in problems:
+        if problem.prompt:
+            collector.encode(problem)
+
+
+def sampling_params(config: SamplingSettings, samples: int = 1, temperature: float = 1.0) -> SamplingParams:
     shared = {name: getattr(config, name) for name in ("max_tokens", "top_k", "top_p", "seed", "stop")}
     return SamplingParams(n=samples, temperature=temperature, **shared)
 
 
-def make_loop(config: TrainConfig, problems: Sequence[Problem], scorer: Scorer) -> Loop:
+def load_policy(config: TrainConfig, task: Task) -> tuple[Model, Collector, bool]:
+    """The model to train, a collector on it, and whether the learner should compute in bfloat16."""
     if config.top_k or config.top_p < 1:
         message = "top_k and top_p make the policy that samples differ from the one that is trained"
         warnings.warn(f"fastrl: {message}", RuntimeWarning, stacklevel=2)
     device = resolve_device(config.device)
     model = load_model(config.model, torch.float32).to(device)  # a step of 1e-6 would vanish in bfloat16
-    collector = make_collector(config, model, scorer)
-    learner = Learner(
-        model, config, autocast=device.type == "cuda" and collector.engine.dtype == torch.bfloat16
-    )
-    return Loop(collector, learner, problems, sampling_params(config, config.group_size, config.temperature))
+    collector = make_collector(config, model, task.scorer, task.make_env)
+    check_prompts(collector, [*task.problems, *task.held_out])
+    return model, collector, device.type == "cuda" and collector.engine.dtype == torch.bfloat16
+
+
+def make_loop(config: TrainConfig, task: Task) -> Loop:
+    model, collector, autocast = load_policy(config, task)
+    sampling = sampling_params(config, config.group_size, config.temperature)
+    return Loop(collector, Learner(model, config, autocast), task.problems, sampling, task.held_out)

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 from fastrl.train import checkpoints
-from fastrl.train.learner import RejectedUpdate
-from fastrl.train.loop import Loop
+from fastrl.train.base_loop import Assessment, BaseLoop
 from fastrl.train.run_folder import RunFolder
+from fastrl.train.updater import RejectedUpdate
 
 
 class Interrupts:
@@ -52,21 +52,25 @@ class Interrupts:
             raise self._waiting
 
 
-def rescue(error: BaseException, run: RunFolder, loop: Loop, baseline: dict[str, Any], by_flags: bool) -> str:
+def rescue(error: BaseException, run: RunFolder, loop: BaseLoop, baseline: Assessment, by_flags: bool) -> str:
     """Saves the run that `error` stopped, and says what is where. `by_flags`: the command can resume it."""
-    stopped = f"Stopped after step {loop.steps_done} of {loop.config.steps}."
-    command = f"fastrl train --out {shlex.quote(str(run.path))} --resume"
+    stopped = f"Stopped after step {loop.steps_done} of {loop.steps}."
+    command = f"fastrl {loop.config.command} --out {shlex.quote(str(run.path))} --resume"
     if isinstance(error, FloatingPointError) and not isinstance(error, RejectedUpdate):
         # They are not worth saving, and a checkpoint of this step has them too.
         outcome = "The weights have diverged; try a lower learning rate."
     else:
         try:
             checkpoints.save(run, loop, baseline)
-            run.write_model(loop.learner.model, loop.collector.engine.tokenizer)
+            run.replace("model", loop.save_model)
         except Exception as failure:  # the first error is the one to raise
             outcome = f"Saving failed: {failure}."
         else:
-            how = command if by_flags else "call train() again with this folder as out, and resume=True"
+            how = (
+                command
+                if by_flags
+                else f"call {loop.config.command}() again with this folder as out, and resume=True"
+            )
             return f"{stopped} The weights so far are in {run.path / 'model'}. To go on: {how}"
     earlier = [
         path for path in checkpoints.saved(run.path) if path < run.path / checkpoints.name_at(loop.steps_done)

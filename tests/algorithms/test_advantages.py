@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastrl.algorithms import ALGORITHMS
-from fastrl.algorithms.base import Experience
+from fastrl.algorithms.experience import Experience, Turns
 
 
 def advantages(name, rewards, groups=None, lengths=None, penalties=None, max_tokens=10):
@@ -18,8 +18,11 @@ def advantages(name, rewards, groups=None, lengths=None, penalties=None, max_tok
         torch.tensor([math.nan if r is None else r for r in rewards], dtype=torch.float64),
         torch.tensor(groups or [0] * len(rewards)),
         mask,
-        None if penalties is None else torch.tensor(penalties) * mask,
+        Turns(
+            torch.tensor([[r or 0.0] for r in rewards], dtype=torch.float64), torch.tensor(lengths)[:, None]
+        ),
         max_tokens,
+        penalties=None if penalties is None else torch.tensor(penalties) * mask,
     )
     result = ALGORITHMS[name].advantages(batch).reshape(len(rewards), -1).expand(mask.shape)
     assert result.isfinite().all()
@@ -57,9 +60,8 @@ def test_equal_rewards_give_advantages_of_exactly_zero(name, reward):
 
 
 def test_a_missing_reward_is_left_out_of_the_baseline():
-    rewards = torch.tensor([1, 0, math.nan, 1, math.nan, math.nan], dtype=torch.float64)
-    batch = Experience(rewards, torch.tensor([0, 0, 0, 0, 1, 1]), ~rewards.isnan()[:, None], None, 1)
-    assert ALGORITHMS["dr_grpo"].advantages(batch).tolist() == pytest.approx([1 / 3, -2 / 3, 0, 1 / 3, 0, 0])
+    result = advantages("dr_grpo", [1, 0, None, 1, None, None], groups=[0, 0, 0, 0, 1, 1])
+    assert flat(result) == pytest.approx([1 / 3, -2 / 3, 1 / 3])
 
 
 def oracle(name, rewards, groups, lengths, penalties):

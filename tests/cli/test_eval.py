@@ -27,7 +27,7 @@ def test_the_built_in_task_gives_the_figures_of_the_run(fastrl, model, read):
 def test_batches_do_not_change_the_result(fastrl, model, monkeypatch):
     line = f"eval --model {model} --data data.jsonl --reward rewards.py:toy --max-tokens 2 --samples 2"
     whole = fastrl(line)
-    monkeypatch.setattr("fastrl.train.evaluation.EVAL_BATCH", 6)
+    monkeypatch.setattr("fastrl.rollout.evaluation.EVAL_BATCH", 6)
     assert whole.status == 0
     assert fastrl(line) == whole
 

@@ -12,6 +12,7 @@ from fastrl.algorithms import ALGORITHMS
 from fastrl.rewards.scoring import Scorer
 from fastrl.train import TrainConfig, setup
 from fastrl.train.run_folder import RunFolder
+from fastrl.train.tasks import Task
 from fastrl.types import Problem
 
 PROBLEMS = [Problem(f"p{i}", {"answer": i}) for i in range(12)]
@@ -28,7 +29,9 @@ def low_ids(completion_ids):
 
 def make_loop(folder, reward=low_ids, **settings):
     small = {"max_tokens": 3, "prompts_per_step": 4, "learning_rate": 0.02, "chat_template": False}
-    return setup.make_loop(TrainConfig(model=folder, **small | settings), PROBLEMS, Scorer([reward]))
+    return setup.make_loop(
+        TrainConfig(model=folder, **small | settings), Task(PROBLEMS, [], Scorer([reward]), None)
+    )
 
 
 @pytest.mark.parametrize(("name", "kind"), [*((name, "llama") for name in ALGORITHMS), ("dr_grpo", "gpt2")])

@@ -13,6 +13,7 @@ from fastrl.rewards.scoring import Scorer
 from fastrl.train import TrainConfig, setup
 from fastrl.train.loop import Loop
 from fastrl.train.memory import recycling_memory
+from fastrl.train.tasks import Task
 from fastrl.types import Problem, Trajectory, Turn
 
 
@@ -30,7 +31,7 @@ def play(turns: Turns) -> None:
     )
     problems = [Problem(text) for text in task.prompts(workload, load_tokenizer(workload.folder))]
     with recycling_memory():
-        loop = setup.make_loop(config, problems, Scorer([task.reward(workload)]))
+        loop = setup.make_loop(config, Task(problems, [], Scorer([task.reward(workload)]), None))
         loop.sampling = replace(loop.sampling, ignore_eos=True)
         turns.ready({"logp": _warm_up(loop, workload.prompt_ids(0, 2 * CHECK_TOKENS))})
         while True:

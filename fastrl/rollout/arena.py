@@ -1,0 +1,103 @@
+"""Plays many episodes at once: the engine decodes some while the environments of others work."""
+
+import functools
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from fastrl.engine import Completion, Engine, SamplingParams
+from fastrl.envs import Step
+from fastrl.rollout.episode import Episode
+from fastrl.rollout.workers import Outcome, Workers, attempt
+from fastrl.types import Action
+
+CLOSING_SECONDS = 2.0  # waited for the environments to close
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_turns: int = 50
+    timeout: float = 60.0  # seconds for one reset or step
+    workers: int = 64  # resets and steps at once
+
+
+class Arena:
+    """There is no barrier: an episode's next turn is submitted as soon as its environment has answered.
+
+    Between turns its keys and values wait in the engine's prefix cache, which may evict them under pressure.
+    """
+
+    def __init__(self, engine: Engine, params: SamplingParams, limits: Limits, inline: bool) -> None:
+        self._engine, self._params, self._limits, self._inline = engine, params, limits, inline
+        self._room = engine._longest_prompt(params.max_tokens)
+        self._workers = Workers[Episode](limits.workers, limits.timeout)
+        self._answered: deque[tuple[Episode, Outcome]] = deque()
+        self._speaking: dict[int, Episode] = {}  # by request
+        self._unfinished: dict[Episode, int] = {}  # with its number
+        self._closing: list[threading.Thread] = []
+
+    def play(self, episodes: Sequence[Episode]) -> None:
+        self._unfinished = {episode: number for number, episode in enumerate(episodes)}
+        try:
+            for episode in episodes:
+                self._call(episode, episode.open)
+            while self._unfinished:
+                self._answered += self._workers.finished(wait=not (self._speaking or self._answered))
+                while self._answered:
+                    self._advance(*self._answered.popleft())
+                for request, (completion,) in self._engine.step().items():
+                    self._act(self._speaking.pop(request), completion)
+        finally:
+            self._engine.cancel(*self._speaking)
+            self._workers.abandon()
+            for episode in list(self._unfinished):
+                self._finish(episode)
+            deadline = time.monotonic() + CLOSING_SECONDS
+            for thread in self._closing:
+                thread.join(max(0.0, deadline - time.monotonic()))
+
+    def _call(self, episode: Episode, call: Callable[[], Step]) -> None:
+        if self._inline:
+            self._answered.append((episode, attempt(call)))
+        else:
+            self._workers.start(episode, call)
+
+    def _advance(self, episode: Episode, outcome: Outcome) -> None:
+        goes_on, error = outcome if outcome.error else attempt(lambda: self._record(episode, outcome.value))
+        if error:
+            episode.fail(error)
+        if not goes_on:
+            return self._finish(episode)
+        # A stream of its own for each turn of each episode, whatever order they arrive in.
+        seed = self._params.seed
+        if seed is not None:
+            seed += (self._unfinished[episode] << 192) + (len(episode.transcript.turns) << 160)
+        request = self._engine.submit(episode.transcript.context, replace(self._params, n=1, seed=seed))
+        self._speaking[request] = episode
+
+    def _record(self, episode: Episode, step: Step) -> bool:
+        """Whether the policy gets another turn."""
+        episode.record(step)
+        goes_on = not step.done and len(episode.transcript.turns) < self._limits.max_turns
+        if not step.terminated and len(episode.transcript.context) > self._room:
+            if goes_on:
+                episode.overflow(self._room)
+            episode.transcript.cut(self._room)
+            return False
+        return goes_on
+
+    def _act(self, episode: Episode, completion: Completion) -> None:
+        ids, logprobs, cut_off = completion.token_ids, completion.logprobs, completion.finish_reason != "stop"
+        episode.transcript.act(completion.text, ids, logprobs, self._engine.version)
+        action = Action(completion.text, ids, logprobs, completion.prompt_token_ids, cut_off)
+        self._call(episode, functools.partial(episode.step, action))
+
+    def _finish(self, episode: Episode) -> None:
+        del self._unfinished[episode]
+        if self._inline:
+            episode.close()
+        else:
+            self._closing.append(threading.Thread(target=episode.close, name="fastrl-env", daemon=True))
+            self._closing[-1].start()

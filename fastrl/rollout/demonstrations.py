@@ -1,0 +1,34 @@
+"""Episodes that nobody sampled: written conversations, and those of an environment's scripted player."""
+
+from collections.abc import Iterator, Sequence
+
+from fastrl.envs import ChatEnv
+from fastrl.rollout.chat_format import ChatFormat, Tools
+from fastrl.rollout.episode import MakeEnv
+from fastrl.rollout.transcript import Transcript
+from fastrl.types import Problem, Prompt, Trajectory
+
+Exchange = tuple[Prompt, Tools, str]  # the whole context, the tools on offer, and the reply
+
+
+def demonstrate(make_env: MakeEnv, problem: Problem, max_turns: int) -> Iterator[Exchange]:
+    env = ChatEnv.of(make_env())
+    try:
+        context, _ = env.reset(problem.seed, problem if problem.prompt else None)
+        for _ in range(max_turns):
+            action = env.demonstrate()
+            yield context, env.tools, action
+            context, _, terminated, truncated, _ = env.step(action)
+            if terminated or truncated:
+                break
+    finally:
+        env.close()
+
+
+def recited(exchanges: Sequence[Exchange], chat_format: ChatFormat, group: int = 0) -> Trajectory:
+    """In the very tokens that a rollout would have, with the replies as its actions."""
+    transcript = Transcript(chat_format)
+    for context, tools, reply in exchanges:
+        transcript.observe(context, tools)
+        transcript.recite(reply)
+    return transcript.trajectory(group, terminated=True, info={})

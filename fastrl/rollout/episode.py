@@ -1,0 +1,77 @@
+"""One episode in progress: an environment, and the transcript of what the policy saw and said."""
+
+import contextlib
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from fastrl.envs import ChatEnv, Step
+from fastrl.rollout.chat_format import ChatFormat
+from fastrl.rollout.transcript import Transcript
+from fastrl.types import Message, Problem, Trajectory
+
+MakeEnv = Callable[[], Any]
+
+
+class Episode:
+    """`open`, `step` and `close` call the environment, and may run on another thread. The rest may not."""
+
+    def __init__(self, make_env: MakeEnv, problem: Problem, group: int, chat_format: ChatFormat) -> None:
+        self.problem, self.group = problem, group
+        self.transcript = Transcript(chat_format)
+        self.env: ChatEnv | None = None
+        self._make_env = make_env
+        self._opening: list[Message] = []
+        self._metrics: dict[str, float] = {}
+        self._info: dict[str, Any] = {}
+        self._terminated = False
+
+    def open(self) -> Step:
+        self.env = ChatEnv.of(self._make_env())
+        context, info = self.env.reset(self.problem.seed, self.problem if self.problem.prompt else None)
+        self._opening = list(self.env.messages)
+        return Step(context, info=info)
+
+    def step(self, action: str) -> Step:
+        assert self.env is not None
+        return Step(*self.env.step(action))
+
+    def close(self) -> None:
+        if self.env is not None:
+            with contextlib.suppress(Exception):  # the episode is over and its outcome stands
+                self.env.close()
+
+    def record(self, step: Step) -> None:
+        assert self.env is not None
+        if self.transcript.turns:
+            self.transcript.pay(step.reward)
+        self._terminated = step.terminated
+        self._metrics |= {str(name): float(value) for name, value in step.info.get("metrics", {}).items()}
+        if "success" in step.info:
+            self._info["success"] = float(step.info["success"])
+        if not step.terminated:  # a critic needs the last observation of an episode that is cut short
+            self.transcript.observe(step.observation, self.env.tools)
+
+    def overflow(self, room: int) -> None:
+        if not self.transcript.turns:
+            length = len(self.transcript.context)
+            raise ValueError(f"the first observation has {length} tokens, and the model has room for {room}")
+        self._info["overflow"] = True
+
+    def fail(self, error: BaseException) -> None:
+        """What it earned so far counts for nothing: an error is not a reward of 0."""
+        frames = traceback.extract_tb(error.__traceback__)
+        where = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+        self._info = {"error": f"{type(error).__name__}: {error}"[:1000] + where}
+        self._terminated = False
+        self.transcript.forfeit()
+
+    def trajectory(self) -> Trajectory:
+        messages = list(self.env.messages) if self.env else []
+        info = {"source": self.problem.source, **self._info, "prompt": self._opening}
+        info["completion"] = messages[len(self._opening) :]
+        if "answer" in self.problem.columns:
+            info["answer"] = self.problem.columns["answer"]
+        if self._metrics:
+            info["metrics"] = self._metrics
+        return self.transcript.trajectory(self.group, self._terminated, info)

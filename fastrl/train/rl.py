@@ -1,0 +1,40 @@
+"""`train`: reinforcement learning, from a config to a finished run."""
+
+from typing import Any
+
+from fastrl.rollout.episode import MakeEnv
+from fastrl.train import setup, tasks
+from fastrl.train.base_loop import BaseLoop
+from fastrl.train.config import TrainConfig
+from fastrl.train.job import run_job
+from fastrl.train.progress import Display
+from fastrl.train.run_folder import RunFolder
+from fastrl.train.warm_up import warmed_up
+
+
+def train(
+    config: TrainConfig,
+    *,
+    rewards: tasks.Rewards = None,
+    env: MakeEnv | None = None,
+    resume: bool = False,
+    quiet: bool = False,
+) -> dict[str, Any]:
+    """Runs the job and returns its summary. `rewards` and `env` replace those that the config names.
+
+    Whatever stops it after the first step, the run is saved, and a note on the exception says where.
+    """
+    if not isinstance(config, TrainConfig):
+        raise TypeError(
+            f"config must be a TrainConfig, not {config!r:.80}; load_config reads a recipe or a file"
+        )
+    config = tasks.naming(config, env)
+    task = tasks.make_task(config, rewards, env)
+    if rewards and task.scorer:  # or the stored config would claim, and later resume with, another reward
+        names = tuple(f"{name} (from Python)" for name in task.scorer.functions)
+        config = config.model_copy(update={"reward": names})
+
+    def build(run: RunFolder, display: Display) -> BaseLoop:
+        return setup.make_loop(warmed_up(config, [task], run, display), task)
+
+    return run_job(config, build, resume=resume, quiet=quiet, by_flags=not (rewards or env))

@@ -1,0 +1,1 @@
+"""The settings of every command, by topic. Each is also a flag, and a key of config.toml."""

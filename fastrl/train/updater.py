@@ -1,0 +1,99 @@
+"""What every kind of training shares: packing, log-probs, the reference model and the optimiser's step."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from fastrl.models.loading import Model
+from fastrl.models.logprobs import packed_logprobs
+from fastrl.models.packing import pack
+from fastrl.train.memory import place_gradients
+from fastrl.types import PackedBatch, Trajectory
+
+if TYPE_CHECKING:  # bench/gpu.py trains where there is no pydantic
+    from fastrl.train.settings.base import RunSettings
+
+Metrics = dict[str, float | None]
+Spare = Callable[[], Sequence[Tensor]]  # lends memory for the gradients; called only if weights will change
+
+
+class RejectedUpdate(FloatingPointError):
+    """The gradient was not finite, so it never reached the weights."""
+
+
+class Updater:
+    """A model, perhaps a head on it, and their optimiser. A subclass adds a loss."""
+
+    temperature = 1.0
+
+    def __init__(
+        self,
+        model: Model,
+        config: "RunSettings",
+        autocast: bool = False,
+        *,
+        keep_reference: bool = False,
+        head: torch.nn.Module | None = None,
+        head_learning_rate: float | None = None,
+    ) -> None:
+        self.model, self.config, self.autocast = model, config, autocast
+        self.device: torch.device = model.device
+        self.head = None if head is None else head.to(self.device)
+        self.reference = copy.deepcopy(model).requires_grad_(False) if keep_reference else None
+        groups: list[dict[str, Any]] = [{"params": [p for p in model.parameters() if p.requires_grad]}]
+        if head is not None:
+            rate = config.learning_rate if head_learning_rate is None else head_learning_rate
+            groups.append({"params": list(head.parameters()), "lr": rate})
+        self.parameters = [parameter for group in groups for parameter in group["params"]]
+        self.optimizer = torch.optim.AdamW(
+            groups, config.learning_rate, (0.9, 0.95), weight_decay=config.weight_decay, fused=True
+        )
+
+    def named_parameters(self) -> dict[str, Tensor]:
+        """Those that a checkpoint holds."""
+        head = () if self.head is None else self.head.named_parameters("fastrl_head")
+        return dict([*self.model.named_parameters(), *head])
+
+    def pack(self, trajectories: Sequence[Trajectory]) -> list[PackedBatch]:
+        budget = self.config.micro_batch_tokens or (1024 if self.device.type == "cpu" else 8192)
+        return list(pack(trajectories, budget, self.device))
+
+    def forward(self, batch: PackedBatch, reference: bool = False, values: bool = False) -> list[Tensor]:
+        """[logp], or [logp, values], by episode and action."""
+        model, head = self.reference if reference else self.model, self.head if values else None
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.autocast):
+            return packed_logprobs(model, batch, self.temperature, into_grad=True, value_head=head)
+
+    @torch.no_grad()
+    def measure(
+        self, trajectories: Sequence[Trajectory], width: int, reference: bool = False, values: bool = False
+    ) -> list[Tensor]:
+        """`forward` on a whole batch with no gradient, as [episodes, width] on the CPU."""
+        results = torch.zeros(1 + values, len(trajectories), width)
+        for batch in self.pack(trajectories):
+            outputs = torch.stack(self.forward(batch, reference, values))
+            results[:, batch.members, : batch.layout.shape[1]] = outputs.cpu()
+        return list(results)
+
+    def descend(self, backward: Callable[[], Mapping[str, float]], spare: Spare = list) -> Metrics:
+        """One step of the optimiser, on the gradients that `backward` adds up."""
+        try:
+            place_gradients(self.parameters, spare())
+            return {**backward(), "grad_norm": self._step()}
+        finally:
+            self.optimizer.zero_grad()
+
+    def _step(self) -> float:
+        norm = torch.nn.utils.get_total_norm([p.grad for p in self.parameters if p.grad is not None])
+        if not norm.isfinite():
+            raise RejectedUpdate(
+                f"the gradient's norm is {norm.item()}, so this update was not applied: "
+                "check the size of the rewards and the learning rate"
+            )
+        # The fused step divides by this as it goes, which clips without another pass over the gradients.
+        self.optimizer.grad_scale = (norm / self.config.max_grad_norm).clamp(min=1)  # type: ignore[attr-defined]
+        self.optimizer.step()
+        return norm.item()

@@ -1,0 +1,76 @@
+"""Supervised steps on an environment's scripted player, so that RL has something to start from."""
+
+import random
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+
+from fastrl.models.loading import Model, Tokenizer, load_model, load_tokenizer, resolve_device, save_model
+from fastrl.models.scratch import scratch_model, scratch_shape, scratch_tokenizer
+from fastrl.rollout.chat_format import ChatFormat
+from fastrl.rollout.demonstrations import Exchange, demonstrate, recited
+from fastrl.train.config import TrainConfig
+from fastrl.train.loop import seeded
+from fastrl.train.progress import Display
+from fastrl.train.run_folder import RunFolder
+from fastrl.train.supervised import SupervisedLearner
+from fastrl.train.tasks import Task
+
+FOLDER = "start"
+TOKENIZER_EPISODES = 256  # of each task
+
+
+def warmed_up(config: TrainConfig, tasks: Sequence[Task], run: RunFolder, display: Display) -> TrainConfig:
+    """`config`, with the model that RL starts from. It is kept in the run folder, and made only once."""
+    if not config.sft_steps:
+        return config
+    if not all(task.make_env for task in tasks):
+        raise ValueError("sft_steps imitates an environment's player; for a file, run `fastrl sft` first")
+    if not (run.path / FOLDER).is_dir():
+        run.replace(FOLDER, lambda folder: _train(config, tasks, folder, display))
+    return config.model_copy(update={"model": str(run.path / FOLDER)})
+
+
+def demonstrations(
+    config: TrainConfig, tasks: Sequence[Task], key: str, count: int
+) -> Iterator[list[Exchange]]:
+    """Episodes of each task in turn, on training problems that depend on `key` and the run's seed alone."""
+    for index in range(count):
+        task, name = tasks[index % len(tasks)], f"{config.seed} {key} {index}"
+        assert task.make_env is not None
+        problem = seeded(random.Random(name).choice(task.problems), f"seed of {name}")
+        try:
+            yield list(demonstrate(task.make_env, problem, config.max_turns))
+        except NotImplementedError as error:
+            raise ValueError(f"sft_steps needs a scripted player, but {error}") from None
+
+
+def _starting_point(config: TrainConfig, tasks: Sequence[Task]) -> tuple[Model, Tokenizer, float]:
+    if not (shape := scratch_shape(config.model)):
+        model, tokenizer = load_model(config.model, torch.float32), load_tokenizer(config.model)
+        if tokenizer is None:
+            raise ValueError(f"the folder {config.model} has no tokenizer")
+        return model, tokenizer, 3e-5
+    texts = []
+    for episode in demonstrations(config, tasks, "words", TOKENIZER_EPISODES * len(tasks)):
+        context, _, reply = episode[-1]
+        texts += [reply, *([context] if isinstance(context, str) else (m["content"] for m in context))]
+    tokenizer = scratch_tokenizer(texts)
+    return scratch_model(*shape, tokenizer, config.seed), tokenizer, 3e-3
+
+
+def _train(config: TrainConfig, tasks: Sequence[Task], folder: Path, display: Display) -> None:
+    model, tokenizer, usual_rate = _starting_point(config, tasks)
+    chat_format, steps = ChatFormat(tokenizer, config.chat_template), config.sft_steps
+    learner = SupervisedLearner(model.to(resolve_device(config.device)), config)
+    for step in range(steps):
+        display.activity("warming up", step, steps)
+        # Up over the first twentieth of the steps, and down to nothing over the last third.
+        share = min(20 * (step + 1) / steps, 1.0, 3 * (1 - step / steps))
+        learner.optimizer.param_groups[0]["lr"] = share * (config.sft_learning_rate or usual_rate)
+        episodes = demonstrations(config, tasks, f"step {step}", config.sft_episodes)
+        metrics = learner.update([recited(episode, chat_format) for episode in episodes])
+        if (step + 1) % max(1, steps // 5) == 0:
+            display.say(f"warm-up {step + 1}/{steps}  loss {metrics['loss']:.4f}")
+    save_model(model, tokenizer, folder)
