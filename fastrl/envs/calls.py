@@ -27,16 +27,20 @@ def awaited(result: Any) -> Any:
 
 def accepts(function: Callable[..., Any], name: str) -> bool:
     """Whether it has a parameter of this name. `**kwargs` does not count: it would swallow the value."""
+    return name in parameters(function)
+
+
+def parameters(function: Callable[..., Any]) -> tuple[str, ...]:
     if inspect.ismethod(function):  # a new object for each episode, but one function
-        return name in _method_parameters(function.__func__)
-    return name in _parameters(function)
+        return _method_parameters(function.__func__)[1:]
+    return _parameters(function)
 
 
-def _parameters(function: Callable[..., Any]) -> frozenset[str]:
+def _parameters(function: Callable[..., Any]) -> tuple[str, ...]:
     try:
-        return frozenset(inspect.signature(function).parameters)
+        return tuple(inspect.signature(function).parameters)
     except ValueError:  # some built-ins have no signature
-        return frozenset()
+        return ()
 
 
 _method_parameters = functools.lru_cache(maxsize=256)(_parameters)

@@ -7,7 +7,7 @@ import random
 from typing import Any
 
 from fastrl.envs.base import Context, Env, Info, Observation, Outcome, Step, Transform, seed_generator
-from fastrl.envs.calls import accepts, as_opening, as_step, awaited
+from fastrl.envs.calls import accepts, as_opening, as_step, awaited, parameters
 from fastrl.types import Message, Problem
 
 
@@ -66,7 +66,7 @@ class ChatEnv(Env):
                 self.env.random = random.Random()
         seed_generator(self.env, seed)
         arguments: dict[str, Any] = {} if problem is None else {"problem": problem}
-        if accepts(self.env.reset, "seed"):
+        if set(parameters(self.env.reset)) - {"problem"}:  # a bare reset() has `self.random`
             arguments["seed"] = seed
         opening, info = as_opening(awaited(self.env.reset(**arguments)), f"{self._name}.reset")
 

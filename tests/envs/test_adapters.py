@@ -1,0 +1,135 @@
+import importlib.util
+import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import tiny
+
+from fastrl.envs import ChatEnv, Context, make
+from fastrl.envs.adapters import global_random
+
+EASY = "game:GuessTheNumber-v0-easy"
+
+
+@pytest.fixture(scope="module")
+def gem():
+    if not importlib.util.find_spec("gem"):
+        pytest.skip("gem-llm is not installed; tests/peers.sh installs it")
+    make(f"gem:{EASY}")
+    return importlib.import_module("gem")
+
+
+@pytest.fixture(scope="module")
+def rg():
+    return pytest.importorskip("reasoning_gym", reason="tests/peers.sh installs reasoning-gym")
+
+
+def play(env, seed, actions):
+    steps = [env.reset(seed)]
+    for action in actions:
+        steps.append(tuple(env.step(action)))
+        if steps[-1][2] or steps[-1][3]:
+            break
+    return steps
+
+
+def test_our_guess_number_pays_as_gems_does(gem):
+    for seed in range(300):
+        moves = random.Random(-seed - 1000).choices([*(f"\\boxed{{{n}}}" for n in range(1, 13)), "pass"], k=4)
+        ours = play(make("guess-number", high=10, max_turns=4), seed, moves)
+        theirs = play(gem.make(EASY), seed, moves)
+        adapted = play(make(f"gem:{EASY}"), seed, moves)
+        assert [s[1:4] for s in ours[1:]] == [s[1:4] for s in theirs[1:]] == [s[1:4] for s in adapted[1:]]
+        assert ours[-1][4]["success"] == adapted[-1][4]["success"]
+
+
+@pytest.mark.parametrize("wrapper", ["concat", "concat_with_action", "concat_chat", "concat_chat_on_reset"])
+def test_observation_wrappers_give_gems_own_context(gem, wrapper):
+    from gem.wrappers.wrapper_factory import WRAPPER_FACTORY
+
+    options = {"tokenizer": tiny.tokenizer(), "max_history_length": 2}
+    moves = ["\\boxed{11}"] * 4
+    theirs = play(WRAPPER_FACTORY[wrapper](gem.make(EASY), **options), 3, moves)
+    ours = play(ChatEnv(make(f"gem:{EASY}", wrappers=f"{wrapper},episode_tracking", **options)), 3, moves)
+    assert [step[0] for step in ours] == [step[0] for step in theirs]
+    assert all(isinstance(step[0], Context) for step in ours)
+    assert ours[-1][4]["step_counter"] == 4
+
+
+def test_interleaved_episodes_match_gem_played_alone(gem):
+    name, moves = (
+        "game:Game2048-v0-easy",
+        [f"\\boxed{{{move}}}" for move in ["left", "down", "right", "up"] * 2],
+    )
+    alone = [[step[-1]["suffix"].strip() for step in play(gem.make(name), seed, moves)] for seed in range(4)]
+    before, together = (random.getstate(), np.random.get_state()[1].tolist()), threading.Barrier(4)
+
+    def in_step():
+        for move in moves:
+            together.wait(60)
+            yield move
+
+    with ThreadPoolExecutor(4) as pool:
+        episodes = list(pool.map(lambda seed: play(make(f"gem:{name}"), seed, in_step()), range(4)))
+    for steps, boards in zip(episodes, alone, strict=True):
+        assert all(board in step[0] for step, board in zip(steps, boards, strict=True))
+    assert len(set(map(tuple, alone))) == 4
+    assert (random.getstate(), np.random.get_state()[1].tolist()) == before
+
+
+def test_a_hung_holder_of_the_global_generators_does_not_stop_others(monkeypatch):
+    monkeypatch.setattr(global_random, "PATIENCE_SECONDS", 0.05)
+    with global_random.GlobalRandom().lent(1), global_random.GlobalRandom().lent(2):
+        assert random.random() == random.Random(2).random()
+
+
+def test_gems_python_tool_runs_only_when_allowed(gem):
+    with pytest.raises(ValueError, match="allow_unsafe"):
+        make(f"gem:{EASY}", wrappers="python_tool")
+    env = make(f"gem:{EASY}", wrappers="python_tool,concat_with_action", allow_unsafe=True)
+    context, reward, terminated, *_ = play(env, 2**62, ["<python>print(6 * 7)</python> and more"])[-1]
+    assert "result: 42" in context
+    assert "and more" not in context
+    assert (reward, terminated) == (pytest.approx(0.3), False)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "complaint"),
+    [
+        ("gem:game:GuessTheNumber-v0-esy", {}, EASY),
+        (f"gem:{EASY}", {"max_turn": 3}, "no option 'max_turn'"),
+        (f"gem:{EASY}", {"wrappers": "concatenate"}, "no wrapper"),
+        (f"gem:{EASY}", {"wrappers": "concat_chat"}, "tokenizer"),
+        ("reasoning-gym:chainsum", {}, "chain_sum"),
+        ("reasoning-gym:chain_sum", {"terms": 2}, "min_terms"),
+        ("reasoning-gym:chain_sum", {"min_terms": 9, "max_terms": 2}, "max_terms must be"),
+    ],
+)
+def test_mistakes_are_explained(gem, name, options, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        make(name, **options)
+
+
+@pytest.mark.parametrize(
+    "name", ["chain_sum", "countdown", "pool_matrix", "spiral_matrix", "simple_integration"]
+)
+def test_reasoning_gym_asks_and_scores_as_it_does_itself(rg, name):
+    env = make(f"reasoning-gym:{name}")
+    for seed in range(3):
+        dataset = rg.create_dataset(name, size=1, seed=seed)
+        entry = dataset[0]
+        assert env.reset(seed)[0].startswith(entry["question"].strip())
+        right = entry["answer"]
+        for text in env.demonstrate(), f"<think>0</think>{right}", f"So \\boxed{{{right}}}.":
+            assert env.step(text)[1:] == (1, True, False, {"success": True})
+        assert env.step("<answer>1</answer>").reward == dataset.score_answer("1", entry) < 1
+
+
+@pytest.mark.parametrize("name", ["countdown", "puzzle24", "spiral_matrix", "n_queens", "string_insertion"])
+def test_verifiers_that_evaluate_answers_are_given_no_code(rg, name, tmp_path):
+    env = make(f"reasoning-gym:{name}")
+    env.reset(0)
+    assert env.step(f"open({str(tmp_path / 'made')!r}, 'w').close()").reward == 0
+    assert not list(tmp_path.iterdir())
