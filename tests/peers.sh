@@ -17,8 +17,8 @@ apart=$("$python" -c 'import sys; print(sys.prefix)')/fastrl-peers
     omegaconf==2.3.0 antlr4-python3-runtime==4.9.3 codetiming orjson pylatexenc
 
 # Bare too, as gem-llm pins another math-verify parser and refuses Python above 3.12.0. Its word games, which
-# download their words, are not tested. pycosat comes as source, and builds far sooner unoptimised.
-CFLAGS="-O0 -g0" "${pip[@]}" --no-deps --no-compile --ignore-requires-python \
+# download their words, are not tested. Three come as source: no isolation and no optimiser save time.
+CFLAGS="-O0 -g0" "${pip[@]}" --no-deps --no-compile --no-build-isolation --ignore-requires-python \
     gem-llm==0.1.0 reasoning-gym==0.1.23 msgspec \
     arckit==0.1.0 bfi==1.0.4 cellpylib==2.4.0 drawsvg magiccube==0.3.0 pycosat==0.6.6 pyfiglet==1.0.2 \
     pytz six tabulate==0.9.0 zss

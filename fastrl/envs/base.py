@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fastrl.types import Message
@@ -90,8 +90,9 @@ class Transform:
     inline = False  # as in `Env`
     tools: Sequence[dict[str, Any]] = ()  # schemas to show to the policy
 
-    def on_reset(self, chat: ChatEnv) -> None:
+    def on_reset(self, chat: ChatEnv) -> Awaitable[None] | None:
         """A new episode has begun. Its opening is in `chat.messages`, which this may change."""
+        return None
 
     def intercept(self, chat: ChatEnv, action: str) -> Step | None:
         """A `Step` answers this turn, and the environment never sees it."""

@@ -61,7 +61,7 @@ class ReasoningGym(Env):
 
     def step(self, action: str) -> Step:
         answer = _answer(action)
-        refused = _runs_answers(type(self.dataset)) and _may_call(answer)
+        refused = _runs_answers(self.dataset.__module__) and _may_call(answer)
         score = 0.0 if refused else float(self.dataset.score_answer(answer or None, self.entry))
         return Step([], score, True, False, {"success": score >= 1})
 
@@ -80,10 +80,10 @@ def _answer(action: str) -> str:
 
 
 @functools.cache
-def _runs_answers(dataset: type) -> bool:
+def _runs_answers(module: str) -> bool:
     """Some verifiers hand the model's answer to eval(), themselves or through sympy."""
     try:
-        source = inspect.getsource(sys.modules[dataset.__module__])
+        source = inspect.getsource(sys.modules[module])
     except (OSError, TypeError, KeyError):
         return False
     return re.search(r"(?:\beval|parse_expr|sympify)\((?:[\w.]*answer|user_)", source) is not None
