@@ -79,7 +79,7 @@ def to_tensordict(
 
 
 def from_tensordict(data: TensorDictBase) -> list[Trajectory]:
-    """The trajectories in what `to_tensordict` made, after any indexing, stacking or trip through a buffer."""
+    """The inverse of `to_tensordict`, also after indexing, stacking or a trip through a buffer."""
     if data.batch_dims:
         return [trajectory for row in data.unbind(0) for trajectory in from_tensordict(row)]
     try:

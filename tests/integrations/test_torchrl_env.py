@@ -106,6 +106,19 @@ def test_a_finished_episode_waits_for_the_others():
     assert len(set(turns)) > 1
 
 
+def test_a_turn_does_not_compute_the_earlier_ones_again(monkeypatch):
+    actor, computed = policy(input_mode="text"), []
+    runner = actor.engine._core.runner
+    run = runner.run
+    monkeypatch.setattr(runner, "run", lambda plan: computed.append(plan.rows) or run(plan))
+    turns = wrapped("teacher", batch_size=(), input_mode="text", seed=0).rollout(
+        5, actor, return_contiguous=False
+    )
+    lengths = [len(turn["tokens", "full"]) for turn in turns.unbind(0)]
+    assert len(lengths) == 5
+    assert sum(computed) <= lengths[-1] + 4 * (16 + 3) < sum(lengths)  # at most a page and a reply again
+
+
 def test_seeds():
     def targets(env):
         env.reset()

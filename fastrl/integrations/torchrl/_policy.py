@@ -115,7 +115,8 @@ class EngineWrapper(LLMWrapperBase):
         outputs = self._tensors(completions)
         if self.input_mode != "tokens":
             for index, (output, completion) in enumerate(zip(outputs, completions, strict=True)):
-                output |= self._words(*given[index // self.params.n], completion)
+                history, text = given[index // self.params.n]
+                output |= self._words(history, text, completion)
 
         shape = [*tensordict.batch_size, *([] if self.inplace else [self.params.n])]
         if tensordict_out is None and not self.inplace:
