@@ -40,7 +40,8 @@ class ChatEnv(Env):
 
     @property
     def tools(self) -> list[dict[str, Any]]:
-        return [schema for transform in self.transforms for schema in transform.tools]
+        schemas = [schema for transform in self.transforms for schema in transform.tools]
+        return [schema for index, schema in enumerate(schemas) if schema not in schemas[:index]]
 
     @property
     def inline(self) -> bool:  # type: ignore[override]

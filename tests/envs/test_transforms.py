@@ -51,6 +51,13 @@ def test_tool_turns_bypass_the_environment_until_the_calls_run_out():
     assert chat.step(f"<think>{call(expression='1')}</think>5")[4]["metrics"]["tool_calls"] == 0
 
 
+def test_tools_can_be_added_to_an_environment_that_has_some():
+    chat = chat_with(Tools("calculator", tool(lambda: "pong", name="ping")), env=make("math-tools"))
+    context, *_, info = chat.step(call("ping") + call(expression="1+1"))
+    assert (said(context)[-2:], info["metrics"]["tool_calls"]) == (["pong", "2"], 2)
+    assert [schema["function"]["name"] for schema in chat.tools] == ["calculator", "ping"]
+
+
 def test_each_episode_gets_fresh_tools_and_releases_them():
     released = []
 

@@ -28,21 +28,24 @@ class Tools(Transform):
             raise ValueError("Tools needs at least one tool")
         self.max_calls = check_count("max_calls", max_calls)
         self.reward = as_reward(reward, "Tools")
-        chosen = [one for tool in tools for one in _resolved(tool)]
-        self._open = lambda: Toolbox(chosen, timeout)
-        self._toolbox, self._fresh = self._open(), True
+        self._chosen = [one for tool in tools for one in _resolved(tool)]
+        self._open = functools.partial(Toolbox, timeout=timeout)
+        self._toolbox, self._fresh = self._open(self._chosen), True
         self.tools, self.inline = self._toolbox.schemas, self._toolbox.inline
         self._calls = self._errors = 0
 
     def on_reset(self, chat: ChatEnv) -> None:
-        if not self._fresh:  # no episode may find the last one's page or files
+        peers = [transform for transform in chat.transforms if isinstance(transform, Tools)]
+        self._in_charge = self is peers[-1]  # of all tools, since one turn may call any of them
+        # No episode may find the last one's page or files.
+        if self._in_charge and (len(peers) > 1 or not self._fresh):
             self._toolbox.close()
-            self._toolbox = self._open()
+            self._toolbox = self._open({id(tool): tool for peer in peers for tool in peer._chosen}.values())
         self._fresh = False
         self._calls = self._errors = 0
 
     def intercept(self, chat: ChatEnv, action: str) -> Step | None:
-        if self._calls >= self.max_calls:
+        if not self._in_charge or self._calls >= self.max_calls:
             return None
         results = self._toolbox.run(
             action.rpartition("</think>")[2]
