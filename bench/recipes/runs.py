@@ -50,4 +50,4 @@ def draw(
 
 
 def save(figure: Any, recipe: str) -> None:
-    figure.savefig(ROOT / "docs" / "figures" / f"{recipe}.png", dpi=110)
+    figure.savefig(ROOT / "docs" / "plots" / f"{recipe}.png", dpi=110)

@@ -98,7 +98,9 @@ def make_scorer(config: SamplingSettings, rewards: Rewards, example: Problem) ->
     given = [rewards] if callable(rewards) or isinstance(rewards, str) else rewards or config.reward
     if config.env and not given:
         return None
-    functions = [load_reward(reward) if isinstance(reward, str) else reward for reward in given]
+    functions = [
+        load_reward(reward, config.device) if isinstance(reward, str) else reward for reward in given
+    ]
     scorer = Scorer(functions, config.reward_weights, config.reward_timeout)
     arguments = Batch([example], [""], [[]], TrainerState(0, 0)).arguments()
     for name, function in scorer.functions.items():

@@ -32,10 +32,10 @@ def read_table(path: Path, is_heading: Callable[[str], bool]) -> Table:
     if suffix not in (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet"):
         raise ValueError(f"{path.name}: unknown format; save it as .jsonl, .json, .csv, .tsv or .parquet")
     try:
-        _check_size(path, path.stat().st_size)
+        check_size(path, path.stat().st_size)
         if suffix == ".parquet":
             return _collect(path.name, _parquet_rows(path))
-        text = _decode(path.name, path.read_bytes())
+        text = decode(path.name, path.read_bytes())
     except OSError as error:
         raise ValueError(f"{path}: cannot be read: {error.strerror or error}") from error
     text = text.replace("\r\n", "\n").replace("\r", "\n").lstrip("\ufeff").rstrip("\x1a")
@@ -45,14 +45,14 @@ def read_table(path: Path, is_heading: Callable[[str], bool]) -> Table:
     return _collect(path.name, json_rows(path.name, text))
 
 
-def _check_size(path: Path, size_bytes: int) -> None:
+def check_size(path: Path, size_bytes: int) -> None:
     if size_bytes > MAX_BYTES:
         raise ValueError(
             f"{path.name} holds {size_bytes:,} bytes and the limit is {MAX_BYTES:,}; train on a part of it"
         )
 
 
-def _decode(name: str, data: bytes) -> str:
+def decode(name: str, data: bytes) -> str:
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"PAR1")):
         raise ValueError(f"{name} is not text: it is a workbook, an archive or Parquet under another name")
     encoding = "utf-8"
@@ -82,7 +82,7 @@ def _parquet_rows(path: Path) -> Iterator[tuple[str, Any]]:
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
             groups = (file.metadata.row_group(i) for i in range(file.num_row_groups))
-            _check_size(path, sum(group.total_byte_size for group in groups))
+            check_size(path, sum(group.total_byte_size for group in groups))
             rows = (row for batch in file.iter_batches() for row in batch.to_pylist())
             for number, row in enumerate(rows, 1):
                 yield f"{path.name}, row {number}", row

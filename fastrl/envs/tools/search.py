@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fastrl.envs.data.tables import _check_size, _decode, read_table
+from fastrl.envs.data.tables import check_size, decode, read_table
 from fastrl.envs.tools.tool import Tool, tool
 
 K1, B = 1.5, 0.75
@@ -97,8 +97,8 @@ def _read(path: Path) -> Iterator[tuple[str, str]]:
 
 def _read_file(path: Path, name: str) -> Iterator[tuple[str, str]]:
     if path.suffix.lower() in TEXT_FILES:
-        _check_size(path, path.stat().st_size)
-        yield name, _decode(name, path.read_bytes()).lstrip("\ufeff")
+        check_size(path, path.stat().st_size)
+        yield name, decode(name, path.read_bytes()).lstrip("\ufeff")
         return
     table = read_table(path, lambda heading: heading.lower() in (*TEXT_COLUMNS, "title"))
     columns = {column.lower(): column for column in table.columns}
