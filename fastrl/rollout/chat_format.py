@@ -24,9 +24,13 @@ class ChatFormat:
     def __init__(self, tokenizer: Tokenizer, use_template: bool = True) -> None:
         self.tokenizer = tokenizer
         self.templated = bool(use_template and tokenizer.chat_template)
-        special = {i: t.content for i, t in tokenizer.added_tokens_decoder.items() if t.special}
+        special = {i: token for i, token in tokenizer.added_tokens_decoder.items() if token.special}
+        # Put before a text, a special token merges with nothing, and the text is no longer a beginning.
+        self._anchor = next(
+            (t.content for t in special.values() if not (t.rstrip or t.single_word or t.normalized)), ""
+        )
         self._special_ids = set(special)
-        self._special_text = re.compile("|".join(map(re.escape, special.values())) or "(?!)")
+        self._special_text = re.compile("|".join(re.escape(t.content) for t in special.values()) or "(?!)")
 
     def render(self, context: Prompt, tools: Tools = ()) -> str:
         """Up to where the assistant speaks. A string is taken as already formatted."""
@@ -34,7 +38,7 @@ class ChatFormat:
             return str(context)
         messages = [self._as_text(m) if m["role"] == "tool" else m for m in context]
         if not self._knows_tools:
-            messages, tools = _tools_in_words(messages, tools), ()
+            messages, tools = tools_in_words(messages, tools), ()
         if not self.templated:
             return "".join(map(_line, messages)) + "Assistant:"
         return self._apply(messages, tools, add_generation_prompt=True)
@@ -42,11 +46,8 @@ class ChatFormat:
     def encode(self, text: str, follows: bool) -> list[int]:
         """`follows`: it continues other tokens, and so gets neither a start token nor a leading space."""
         text, tokenizer = text.encode(errors="replace").decode(), self.tokenizer
-        if follows and tokenizer.eos_token:
-            anchored = self._ids(tokenizer.eos_token + text, False)
-            # A token that swallows the white space after it is no anchor.
-            if anchored[0] == tokenizer.eos_token_id and not self._anchor_strips:
-                return anchored[1:]
+        if follows and self._anchor:
+            return self._ids(self._anchor + text, False)[1:]
         started = follows or self.templated or text.startswith(tokenizer.bos_token or "\0")
         return self._ids(text, not started)
 
@@ -71,10 +72,6 @@ class ChatFormat:
         return str(text)
 
     @functools.cached_property
-    def _anchor_strips(self) -> bool:
-        return len(self._ids(self.tokenizer.eos_token + "\n", False)) == 1
-
-    @functools.cached_property
     def _knows_tools(self) -> bool:
         parameters = {"type": "object", "properties": {}, "required": []}
         tool = {"type": "function", "function": {"name": _PROBE, "description": "", "parameters": parameters}}
@@ -94,7 +91,7 @@ def _line(message: Message) -> str:
     return f"{message['role'].capitalize()}:{space}{message['content']}\n"
 
 
-def _tools_in_words(messages: list[Message], tools: Tools) -> list[Message]:
+def tools_in_words(messages: list[Message], tools: Tools) -> list[Message]:
     """For a template with no tool format: tools go in the system prompt, and the user gives results."""
     plain: list[Message] = []
     for message in messages:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,7 +11,9 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from fastrl.engine import Engine, SamplingParams
-from fastrl.envs import ChatEnv
+from fastrl.envs import ChatEnv, make
+from fastrl.envs.base import check_count
+from fastrl.ops import _checks as check
 from fastrl.rewards.scoring import RewardError, Scorer
 from fastrl.rollout.arena import Arena, Limits
 from fastrl.rollout.chat_format import ChatFormat
@@ -103,6 +106,33 @@ class Collector:
         if self.engine.tokenizer is None:
             raise ValueError("environments speak text, and this engine has no tokenizer")
         return ChatFormat(self.engine.tokenizer, self.chat)
+
+
+def collect(
+    engine: Engine,
+    env: MakeEnv | str,
+    seeds: Iterable[int],
+    params: SamplingParams | None = None,
+    *,
+    max_turns: int = Limits.max_turns,
+    timeout: float = Limits.timeout,
+    workers: int = Limits.workers,
+) -> list[Trajectory]:
+    """A group of `params.n` episodes for each seed. `env` is a name, or makes a new environment each call."""
+    if not callable(env) and not isinstance(env, str):
+        raise TypeError("env must be a name, a class or a function: each episode needs a new environment")
+    limits = Limits(
+        check_count("max_turns", max_turns),
+        check.number("timeout", timeout, 1e-3, 1e6),
+        check_count("workers", workers),
+    )
+    make_env = functools.partial(make, env) if isinstance(env, str) else env
+    problems = [Problem("", source=f"seed {seed}", seed=seed) for seed in map(operator.index, seeds)]
+    return (
+        Collector(engine, make_env=make_env, limits=limits)
+        .collect(problems, engine._checked(params))
+        .trajectories
+    )
 
 
 def _scored(

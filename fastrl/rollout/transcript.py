@@ -79,7 +79,7 @@ class Transcript:
             # Many templates trim a reply. The model saw it untrimmed, and that is no reason to start again.
             forms = (piece.text, piece.text.strip()) if piece.is_action else (piece.text,)
             found = next((form for form in forms if text.startswith(form, at)), None)
-            if found is None:
+            if found is None or (piece.is_action and not found and not self._ends(index, text[at:])):
                 # The action before may match by chance, as the start of a longer one.
                 if index and self._pieces[index - 1].is_action and not self._ends(index - 1, text[at:]):
                     return index - 1, text[before:]

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from fastrl.envs import ChatEnv, Tools, make
+from fastrl.envs import ChatEnv, Tools, TurnLimit, make
 from fastrl.envs.data.addition import addition_problems
 from fastrl.envs.data.problems import hold_out, read_problems
 from fastrl.rewards.arguments import Batch, TrainerState, select
@@ -78,7 +78,8 @@ def env_factory(config: SamplingSettings, given: MakeEnv | None = None) -> MakeE
     bare = functools.partial(given or functools.partial(make, config.env), **config.env_args)
 
     def make_env() -> ChatEnv:
-        env = ChatEnv(bare(), config.system_prompt)
+        # As a transform, the limit lets a reward for the end of the episode be paid.
+        env = ChatEnv(bare(), config.system_prompt).append_transform(TurnLimit(config.max_turns))
         return env.append_transform(Tools(*tools)) if tools else env
 
     try:

@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 from fastrl.algorithms import ALGORITHMS
 from fastrl.algorithms.experience import Experience, Turns
 
+CENTRED = ["dr_grpo", "grpo", "rloo", "reinforce++", "dapo", "gspo"]
+
 
 def advantages(name, rewards, groups=None, lengths=None, penalties=None, max_tokens=10):
     """One list for each episode, with a value for each of its tokens; an unscored episode has no tokens."""
@@ -51,7 +53,7 @@ def test_dapo_takes_half_a_point_halfway_through_the_last_fifth():
     assert [row[0] for row in by_length] == pytest.approx(flat(by_reward))
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize("name", [*CENTRED, "rebn"])
 @pytest.mark.parametrize("reward", [0.1, 0.35, 1000.1])
 def test_equal_rewards_give_advantages_of_exactly_zero(name, reward):
     for size in range(3, 17):
@@ -96,7 +98,7 @@ EPISODE = st.tuples(
 )
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize("name", CENTRED)
 @given(episodes=st.lists(EPISODE, min_size=1, max_size=12), with_kl=st.booleans())
 def test_advantages_match_plain_python(name, episodes, with_kl):
     rewards, groups, lengths, penalties = map(list, zip(*episodes, strict=True))

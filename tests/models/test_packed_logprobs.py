@@ -10,7 +10,7 @@ from engine.helpers import build, params
 from models.episodes import episode
 from torch.nn.utils.rnn import pad_sequence
 
-from fastrl.models import layer, logprobs
+from fastrl.models import hidden, layer
 from fastrl.models.logprobs import packed_logprobs
 from fastrl.models.packing import pack
 from fastrl.ops._tree_attention import tree_attention
@@ -87,7 +87,7 @@ def assert_same(actual, expected, tolerance=3e-5):
 
 @pytest.mark.parametrize("variant", tiny.VARIANTS)
 def test_native_cpu_layer(variant, cpu_level, monkeypatch):
-    monkeypatch.delattr(logprobs, "portable_layer")
+    monkeypatch.delattr(hidden, "portable_layer")
     assert_same(packed(tiny.model(**tiny.VARIANTS[variant])), naive_variant(variant))
 
 
@@ -100,7 +100,7 @@ def test_portable_layer_in_float64(variant):
 
 @pytest.mark.parametrize("target", ["reference", "triton"], indirect=True)
 def test_portable_layer_with_each_attention(target, monkeypatch):
-    monkeypatch.setattr(logprobs, "cpu_layer", layer.portable_layer)
+    monkeypatch.setattr(hidden, "cpu_layer", layer.portable_layer)
     monkeypatch.setattr(layer, "tree_attention", functools.partial(tree_attention, backend=target.name))
     settings = tiny.VARIANTS["qwen3-first-layer-slides"] | {
         "num_attention_heads": 1,

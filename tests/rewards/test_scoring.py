@@ -38,6 +38,7 @@ def test_the_calling_convention():
 
     scores = Scorer([spy, math_reward], [1, 10]).score(*BATCH, step=3, max_steps=9)
     assert seen == {
+        "groups": [0, 1],
         "prompts": ["1+1?", CHAT],
         "completions": ["2", [{"role": "assistant", "content": "five"}]],
         "completion_ids": [[1], [2, 3]],

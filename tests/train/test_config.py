@@ -45,7 +45,7 @@ def test_overrides_win_and_home_is_expanded(tmp_path):
         ("steps = 1.5", "steps = 1.5"),
         ("learning_rate = nan", "learning_rate = nan"),
         ("learning_rate = 1e5", "less than or equal to 1"),
-        ("algorithm = 'ppo'", "dr_grpo"),
+        ("algorithm = 'a2c'", "dr_grpo"),
         ("group_size = 1", "group_size must be at least 2"),
         ("steps = 1\nSteps = 2", "sets steps twice"),
         ("steps: 1", "not valid TOML.*line 1"),

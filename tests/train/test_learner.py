@@ -9,11 +9,11 @@ import tiny
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from fastrl.algorithms import ALGORITHMS
 from fastrl.train import TrainConfig
 from fastrl.train.learner import Learner
 from fastrl.types import Trajectory, Turn
 
+ONE_TURN = ["dr_grpo", "grpo", "rloo", "reinforce++", "dapo", "gspo"]  # test_turn_credit.py has the others
 MAX_TOKENS, TEMPERATURE = 10, 0.7
 REWARDS = [[1, 0, None, 0.25], [0.5, 0.5, 0.5], [0, 2, -1], [None, None]]  # the second group is flat
 LENGTHS = [[1, 9, 3, 10], [2, 5, 4], [6, 3, 7], [2, 2]]
@@ -123,7 +123,7 @@ def drift(model):
 
 @pytest.mark.parametrize("kl_coef", [0, 0.3])
 @pytest.mark.parametrize(
-    ("name", "kind"), [*((name, "llama") for name in ALGORITHMS), ("dr_grpo", "gpt2"), ("rloo", "qwen3")]
+    ("name", "kind"), [*((name, "llama") for name in ONE_TURN), ("dr_grpo", "gpt2"), ("rloo", "qwen3")]
 )
 def test_any_split_gives_the_gradient_of_a_naive_pass(name, kind, kl_coef):
     reference = tiny.model(kind, tie_word_embeddings=kind != "llama")
@@ -144,7 +144,7 @@ def test_any_split_gives_the_gradient_of_a_naive_pass(name, kind, kl_coef):
         assert metrics["grad_norm"] == pytest.approx(expected.norm().item(), rel=1e-4)
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize("name", ONE_TURN)
 def test_later_epochs_clip_against_the_first(name):
     rate = 6.5e-7 if name == "gspo" else 2e-3  # so that the second epoch clips some tokens, and not all
     learner = make_learner(tiny.model(), algorithm=name, epochs=2, learning_rate=rate, micro_batch_tokens=25)

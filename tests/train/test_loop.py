@@ -11,7 +11,6 @@ from fastrl import SamplingParams
 from fastrl.algorithms import ALGORITHMS
 from fastrl.rewards.scoring import Scorer
 from fastrl.train import TrainConfig, setup
-from fastrl.train.run_folder import RunFolder
 from fastrl.train.tasks import Task
 from fastrl.types import Problem
 
@@ -57,7 +56,7 @@ def test_tied_embeddings_stay_tied_in_learner_engine_and_saved_model(tmp_path, t
     loop = make_loop(tiny.save(tmp_path / "start", tie_word_embeddings=tied))
     loop.step()
     engine = loop.collector.engine
-    RunFolder(tmp_path).write_model(loop.learner.model, engine.tokenizer)
+    loop.save_model(tmp_path / "model")
     [[sample]] = engine.generate([[5, 6, 7]], SamplingParams(max_tokens=4, seed=0))
     for model in (loop.learner.model, AutoModelForCausalLM.from_pretrained(tmp_path / "model")):
         assert (model.lm_head.weight is model.model.embed_tokens.weight) == tied

@@ -17,7 +17,7 @@ from torchrl.modules.llm import ChatHistory, Text
 from fastrl.envs import ChatEnv, Step, make
 from fastrl.integrations.torchrl._rows import rows_of, stacked
 from fastrl.models.loading import Tokenizer
-from fastrl.rollout.chat_format import ChatFormat, _tools_in_words
+from fastrl.rollout.chat_format import ChatFormat, tools_in_words
 
 _PADDING = {"role": "<none>", "content": ""}  # TorchRL's chat templates skip such a message
 
@@ -163,7 +163,7 @@ def _instances(env: Any, count: int) -> list[Any]:
 def _messages(context: Any, tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
     if isinstance(context, str):
         raise ValueError("this environment formats its own context: use input_mode='text'")
-    return _tools_in_words(context, tools)  # a History has no place for schemas
+    return tools_in_words(context, tools)  # a History has no place for schemas
 
 
 def _history(message: dict[str, Any]) -> History:
