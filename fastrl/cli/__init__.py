@@ -15,6 +15,7 @@ COMMANDS = {
     "reward": "train a reward model on preferences",
     "dpo": "train a model on preferences directly",
     "report": "write an HTML page about some runs",
+    "updates": "measure how sparse weight updates are, and how they overlap",
     "bench": "time fastrl against its peers and the machine's limits",
     "doctor": "show which kernels run here, and check them",
 }

@@ -12,8 +12,11 @@ from fastrl.envs.adapters.reasoning_gym import ReasoningGym
 from fastrl.envs.base import Env
 from fastrl.envs.chat_env import ChatEnv
 from fastrl.envs.dataset import Dataset
+from fastrl.envs.games.digits import Digits
 from fastrl.envs.games.guess_number import GuessNumber
 from fastrl.envs.games.mastermind import Mastermind
+from fastrl.envs.games.median import Median
+from fastrl.envs.games.menu import Menu
 from fastrl.envs.games.nim import Nim
 from fastrl.envs.games.teacher import Teacher
 from fastrl.envs.math_tools import math_tools
@@ -24,8 +27,11 @@ Factory = Callable[..., Any]
 _BUILT_IN: dict[str, Factory] = {
     "dataset": Dataset,
     "math-tools": math_tools,
+    "digits": Digits,
     "guess-number": GuessNumber,
     "mastermind": Mastermind,
+    "median": Median,
+    "menu": Menu,
     "nim": Nim,
     "teacher": Teacher,
 }

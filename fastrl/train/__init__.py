@@ -6,13 +6,15 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from fastrl.train.config import EvalConfig, TrainConfig
     from fastrl.train.config_files import load_config
+    from fastrl.train.continual.updates import analyse_updates
     from fastrl.train.evaluation import evaluate
     from fastrl.train.rl import train
 
-__all__ = ["EvalConfig", "TrainConfig", "evaluate", "load_config", "train"]
+__all__ = ["EvalConfig", "TrainConfig", "analyse_updates", "evaluate", "load_config", "train"]
 _HOMES = {
     "EvalConfig": "config",
     "TrainConfig": "config",
+    "analyse_updates": "continual.updates",
     "evaluate": "evaluation",
     "load_config": "config_files",
     "train": "rl",

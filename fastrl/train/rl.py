@@ -6,7 +6,9 @@ from fastrl.rollout.episode import MakeEnv
 from fastrl.train import setup, tasks
 from fastrl.train.base_loop import BaseLoop
 from fastrl.train.config import TrainConfig
+from fastrl.train.continual.sequence import train_in_sequence
 from fastrl.train.job import run_job
+from fastrl.train.judged import setup as judged
 from fastrl.train.progress import Display
 from fastrl.train.run_folder import RunFolder
 from fastrl.train.warm_up import warmed_up
@@ -17,10 +19,11 @@ def train(
     *,
     rewards: tasks.Rewards = None,
     env: MakeEnv | None = None,
+    judge: judged.GivenJudge = None,
     resume: bool = False,
     quiet: bool = False,
 ) -> dict[str, Any]:
-    """Runs the job and returns its summary. `rewards` and `env` replace those that the config names.
+    """Runs the job and returns its summary. `rewards`, `env` and `judge` replace those of the config.
 
     Whatever stops it after the first step, the run is saved, and a note on the exception says where.
     """
@@ -28,13 +31,20 @@ def train(
         raise TypeError(
             f"config must be a TrainConfig, not {config!r:.80}; load_config reads a recipe or a file"
         )
+    config = judged.naming(config, judge)
+    if config.tasks:
+        if rewards or env:
+            raise ValueError("each of the config's tasks names its own reward or env, as file.py:name")
+        return train_in_sequence(config, resume=resume, quiet=quiet)
     config = tasks.naming(config, env)
-    task = tasks.make_task(config, rewards, env)
+    task = (judged.make_task if config.judge else tasks.make_task)(config, rewards, env)
     if rewards and task.scorer:  # or the stored config would claim, and later resume with, another reward
         names = tuple(f"{name} (from Python)" for name in task.scorer.functions)
         config = config.model_copy(update={"reward": names})
 
     def build(run: RunFolder, display: Display) -> BaseLoop:
-        return setup.make_loop(warmed_up(config, [task], run, display), task)
+        start = warmed_up(config, [task], run, display)
+        return make_judged_loop(start, task, run) if make_judged_loop else setup.make_loop(start, task)
 
-    return run_job(config, build, resume=resume, quiet=quiet, by_flags=not (rewards or env))
+    with judged.judging(config, judge) as make_judged_loop:
+        return run_job(config, build, resume=resume, quiet=quiet, by_flags=not (rewards or env or judge))
