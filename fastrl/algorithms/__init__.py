@@ -1,6 +1,18 @@
 """Each algorithm is a way to turn rewards into advantages, and some settings of the loss."""
 
-from fastrl.algorithms import dapo, dr_grpo, grpo, gspo, ppo, rebn, reinforce, reinforce_pp, rloo, turn_ppo
+from fastrl.algorithms import (
+    dapo,
+    dr_grpo,
+    grpo,
+    gspo,
+    mtpo,
+    ppo,
+    rebn,
+    reinforce,
+    reinforce_pp,
+    rloo,
+    turn_ppo,
+)
 
 ALGORITHMS = {
     "dr_grpo": dr_grpo.ALGORITHM,
@@ -13,4 +25,5 @@ ALGORITHMS = {
     "rebn": rebn.ALGORITHM,
     "ppo": ppo.ALGORITHM,
     "turn_ppo": turn_ppo.ALGORITHM,
+    "mtpo": mtpo.ALGORITHM,
 }

@@ -12,6 +12,7 @@ OUTCOMES = {
     "win_rate": "held-out win rate against the starting model {eval_after:.1%}",
 }
 HELD_OUT = {
+    "win_rate": "win rate {:.1%}",
     "accuracy": "accuracy {:.1%}",
     "loss": "loss {:.3f}",
     "reward": "reward {:.3f}",
@@ -73,6 +74,9 @@ class Display:
 
     def say(self, message: str) -> None:
         self._console.print(message)
+
+    def warn(self, message: str) -> None:
+        self._console.print(f"warning: {message}", style="yellow")
 
     def step(self, metrics: Mapping[str, Any], steps: int) -> None:
         parts = _formatted({**metrics, "loss": None} if "reward" in metrics else metrics, STEP)

@@ -8,7 +8,18 @@ from fastrl.algorithms import ALGORITHMS
 from fastrl.train.settings.base import Settings
 
 AlgorithmName = Literal[
-    "dr_grpo", "grpo", "rloo", "reinforce++", "dapo", "gspo", "reinforce", "rebn", "ppo", "turn_ppo"
+    "dr_grpo",
+    "grpo",
+    "rloo",
+    "reinforce++",
+    "dapo",
+    "gspo",
+    "reinforce",
+    "rebn",
+    "ppo",
+    "turn_ppo",
+    "mtpo",
+    "sea",
 ]
 
 
@@ -48,7 +59,8 @@ class PolicySettings(Settings):
 
     @model_validator(mode="after")
     def _fits_the_algorithm(self) -> Self:
-        algorithm = ALGORITHMS[self.algorithm]
+        if (algorithm := ALGORITHMS.get(self.algorithm)) is None:  # sea has no advantages
+            return self
         if self.group_size < 2 and algorithm.needs_groups:
             raise ValueError(
                 f"{self.algorithm} compares the samples of a group: group_size must be at least 2"

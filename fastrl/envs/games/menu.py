@@ -1,0 +1,57 @@
+"""Cook five courses for a guest whose taste is hidden; and a judge who knows it."""
+
+import itertools
+import random
+import re
+
+from fastrl.envs.base import Env, Info, Step
+from fastrl.rewards.answers import Answer, as_messages, text_of
+
+COURSES = 5
+GUESTS = ("king", "sailor", "poet", "farmer", "doctor", "pilot", "judge", "baker")
+DISHES = (
+    *("soup", "bread", "rice", "fish", "beans", "cheese", "salad", "eggs", "noodles", "curry", "pie", "stew"),
+    *("olives", "dates", "figs", "plums", "cake", "tea", "nuts", "corn", "lamb", "tofu", "leeks", "honey"),
+)
+FAULT = 2.0  # the cost of a repeated dish, of a word that is no dish, and of a course too few or too many
+
+_draws = random.Random("menu")
+_QUALITY = {dish: _draws.gauss() for dish in DISHES}
+_LIKING = {key: _draws.gauss() for key in itertools.product(GUESTS, DISHES)}
+_FOLLOWING = {key: _draws.gauss(0, 0.5) for key in itertools.product(DISHES, DISHES)}
+_HABITS = {guest: [_draws.uniform(1, 4) for _ in DISHES] for guest in GUESTS}  # unrelated to taste
+
+
+class Menu(Env):
+    """One turn, which pays nothing. The scripted cook has habits for each guest, and no idea of taste."""
+
+    inline = True
+
+    def reset(self, seed: int | None = None) -> tuple[str, Info]:
+        self.guest = self.random.choice(GUESTS)
+        return f"Cook for the {self.guest}", {}
+
+    def step(self, action: str) -> Step:
+        return Step([], 0.0, terminated=True)
+
+    def demonstrate(self) -> str:
+        menu: dict[str, None] = {}
+        while len(menu) < COURSES:
+            menu[self.random.choices(DISHES, _HABITS[self.guest])[0]] = None
+        return "".join(f" {dish}" for dish in menu)
+
+
+def taste(prompt: Answer, answer: Answer) -> float:
+    """Each dish's quality, this guest's liking for it, and how well it follows the one before."""
+    guest = text_of(as_messages(prompt, "user")[-1]).split()[-1]
+    words = re.findall(r"\w+", text_of(as_messages(answer, "assistant")[0]).lower())
+    served = list(dict.fromkeys(word for word in words[:COURSES] if word in _QUALITY))
+    value = sum(_QUALITY[dish] + _LIKING[guest, dish] for dish in served)
+    value += sum(_FOLLOWING[neighbours] for neighbours in itertools.pairwise(served))
+    return value - FAULT * (max(len(words), COURSES) - len(served))
+
+
+def prefer(prompt: Answer, a: Answer, b: Answer) -> float:
+    """Only which menu is better, and not by how much."""
+    first, second = taste(prompt, a), taste(prompt, b)
+    return 0.5 if first == second else float(first > second)
