@@ -11,11 +11,12 @@ from torch import Tensor
 
 from fastrl.models.architecture import NORMS, PROJECTIONS, Architecture
 from fastrl.models.layer import Tree
+from fastrl.models.lora import A, B, effective_parameters
 from fastrl.ops import backends
 
 
 def cpu_layer(x: Tensor, layer: Any, shape: Architecture, tree: Tree, window: int) -> Tensor:
-    parameters = dict(layer.named_parameters())
+    parameters = effective_parameters(layer)
     return _Layer.apply(x, shape, tree, window, tuple(parameters), *parameters.values())
 
 
@@ -128,6 +129,8 @@ class _Steps:
             self.kernels.matmul(x, self.parameters[f"{path}.weight"].T, residual, part)
             if (bias := self.parameters.get(f"{path}.bias")) is not None:
                 part += bias
+            if (a := self.parameters.get(f"{path}.{A}")) is not None:
+                self.kernels.matmul(self.product(x, a.T), self.parameters[f"{path}.{B}"].T, part, part)
 
     def project_backward(self, name: str, x: Tensor, grad: Tensor) -> Tensor:
         grad_x, so_far = torch.empty_like(x), None
@@ -136,8 +139,17 @@ class _Steps:
             self.kernels.matmul(part, weight, so_far, grad_x)
             so_far = grad_x
             if weight.requires_grad:
-                self.grads[f"{path}.weight"] = grad_weight = x.new_empty(weight.shape)
-                self.kernels.matmul(part.T, x, None, grad_weight)
+                self.grads[f"{path}.weight"] = self.product(part.T, x)
             if f"{path}.bias" in self.parameters:
                 self.grads[f"{path}.bias"] = part.sum(0)
+            if (a := self.parameters.get(f"{path}.{A}")) is not None:
+                grad_low = self.product(part, self.parameters[f"{path}.{B}"])
+                self.kernels.matmul(grad_low, a, grad_x, grad_x)
+                self.grads[f"{path}.{A}"] = self.product(grad_low.T, x)
+                self.grads[f"{path}.{B}"] = self.product(part.T, self.product(x, a.T))
         return grad_x
+
+    def product(self, a: Tensor, b: Tensor) -> Tensor:
+        result = a.new_empty(len(a), b.shape[1])
+        self.kernels.matmul(a, b, None, result)
+        return result

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from fastrl.models import lora
+
 Model = Any  # a transformers causal language model
 Tokenizer = Any
 
@@ -31,6 +33,8 @@ def load_model(name: str | os.PathLike[str], dtype: torch.dtype | str) -> Model:
     name = os.path.expanduser(name)
     if Path(name, "config.toml").is_file() and not Path(name, "config.json").exists():
         raise ValueError(f"{name} is a run folder; its model is in {Path(name, 'model')}")
+    if Path(name, lora.CONFIG).is_file():
+        raise _is_an_adapter(name)
     with _explained("model", name):
         model, report = AutoModelForCausalLM.from_pretrained(
             name,
@@ -40,6 +44,8 @@ def load_model(name: str | os.PathLike[str], dtype: torch.dtype | str) -> Model:
             output_loading_info=True,
             ignore_mismatched_sizes=True,
         )
+    if hasattr(model, "peft_config"):  # from the hub: transformers has wrapped the layers of its base
+        raise _is_an_adapter(name)
     if mismatched := sorted(report["mismatched_keys"]):  # transformers' own error does not say which
         key, stored, expected = mismatched[0]
         raise ValueError(
@@ -63,9 +69,27 @@ def load_tokenizer(name: str | os.PathLike[str]) -> Tokenizer | None:
 
 
 def save_model(model: Model, tokenizer: Tokenizer, folder: Path) -> None:
+    """An adapter is merged in. For a run's `model`, it is also saved on its own, as that run's `adapter`."""
+    weights = None
+    if lora.adapted(model):
+        if folder.name == "model":
+            run = folder.parent.parent if folder.parent.name.endswith(".draft") else folder.parent
+            lora.save_adapter(model, run / "adapter")
+        merged = lora.Merged(model, model.state_dict())
+        # The others stay the tensors that they are, or transformers would not see which are tied.
+        weights = {name: tensor.cpu() if merged.sums(name) else tensor for name, tensor in merged.items()}
     with _no_progress_bars():
-        model.save_pretrained(folder)
+        model.save_pretrained(folder, state_dict=weights)
     tokenizer.save_pretrained(folder)
+
+
+def _is_an_adapter(name: str | os.PathLike[str]) -> ValueError:
+    beside = Path(name).absolute().parent / "model"
+    if (beside.parent / "config.toml").is_file() and beside.is_dir():
+        return ValueError(f"{name} is an adapter, not a whole model; the merged model is in {beside}")
+    return ValueError(
+        f"{name} is an adapter, not a whole model: merge it into its base with peft's merge_and_unload()"
+    )
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ from fastrl.rollout.episode import MakeEnv
 from fastrl.train.config import TrainConfig
 from fastrl.train.learner import Learner
 from fastrl.train.loop import Loop
+from fastrl.train.merging_engine import MergingEngine
 from fastrl.train.settings.sampling import SamplingSettings
 from fastrl.train.tasks import Task
 from fastrl.types import Problem
@@ -28,6 +29,8 @@ def cache_budget(config: SamplingSettings, model: Model) -> int | None:
     torch.cuda.empty_cache()  # or what an earlier run freed would count as taken
     free = torch.cuda.mem_get_info(model.device)[0]
     copies = 4 if config.kl_coef else 3  # the engine's weights, AdamW's two moments, and the reference
+    if config.lora_rank:
+        copies = 1
     needed = copies * sum(parameter.nbytes for parameter in model.parameters())
     if needed >= free:
         raise ValueError(
@@ -44,7 +47,7 @@ def make_collector(
     if tokenizer is None:
         raise ValueError(f"the folder {config.model} has no tokenizer")
     budget = cache_budget(config, model)
-    engine = Engine(
+    engine = (MergingEngine if isinstance(config, TrainConfig) and config.lora_rank else Engine)(
         model, tokenizer, dtype=config.dtype, device=resolve_device(config.device), cache_bytes=budget
     )
     limits = Limits(config.max_turns, config.env_timeout, config.env_workers)

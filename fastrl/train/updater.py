@@ -1,5 +1,6 @@
 """What every kind of training shares: packing, log-probs, the reference model and the optimiser's step."""
 
+import contextlib
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -7,9 +8,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from fastrl.models import lora
 from fastrl.models.loading import Model
 from fastrl.models.logprobs import packed_logprobs
 from fastrl.models.packing import pack
+from fastrl.models.recompute import checkpoint_layers
+from fastrl.models.scratch import scratch_shape
 from fastrl.train.memory import place_gradients
 from fastrl.types import PackedBatch, Trajectory
 
@@ -42,7 +46,14 @@ class Updater:
         self.model, self.config, self.autocast = model, config, autocast
         self.device: torch.device = model.device
         self.head = None if head is None else head.to(self.device)
-        self.reference = copy.deepcopy(model).requires_grad_(False) if keep_reference else None
+        # A new model is warmed up in full: it has nothing yet to adapt.
+        if getattr(config, "lora_rank", 0) and not scratch_shape(config.model) and not lora.adapted(model):
+            lora.add_adapter(model, config.lora_rank, config.lora_alpha, config.lora_targets, config.seed)
+        self.reference = None
+        if keep_reference:  # with an adapter, it is the same model with that off
+            self.reference = model if lora.adapted(model) else copy.deepcopy(model).requires_grad_(False)
+        if getattr(config, "activation_checkpointing", False):
+            checkpoint_layers(model)
         groups: list[dict[str, Any]] = [{"params": [p for p in model.parameters() if p.requires_grad]}]
         if head is not None:
             rate = config.learning_rate if head_learning_rate is None else head_learning_rate
@@ -55,7 +66,7 @@ class Updater:
     def named_parameters(self) -> dict[str, Tensor]:
         """Those that a checkpoint holds."""
         head = () if self.head is None else self.head.named_parameters("fastrl_head")
-        return dict([*self.model.named_parameters(), *head])
+        return {name: p for name, p in [*self.model.named_parameters(), *head] if p.requires_grad}
 
     def pack(self, trajectories: Sequence[Trajectory]) -> list[PackedBatch]:
         budget = self.config.micro_batch_tokens or (1024 if self.device.type == "cpu" else 8192)
@@ -64,7 +75,10 @@ class Updater:
     def forward(self, batch: PackedBatch, reference: bool = False, values: bool = False) -> list[Tensor]:
         """[logp], or [logp, values], by episode and action."""
         model, head = self.reference if reference else self.model, self.head if values else None
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.autocast):
+        with (
+            torch.autocast(self.device.type, torch.bfloat16, enabled=self.autocast),
+            lora.switched_off(self.model) if reference else contextlib.nullcontext(),
+        ):
             return packed_logprobs(model, batch, self.temperature, into_grad=True, value_head=head)
 
     @torch.no_grad()

@@ -2,9 +2,17 @@
 
 import difflib
 import os
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 
 class Settings(BaseModel):
@@ -60,7 +68,30 @@ class RunSettings(Settings):
     """A longer gradient is scaled down to this."""
     micro_batch_tokens: int | None = Field(default=None, ge=1)
     """Tokens in one backward pass; it changes memory, not the result. 1024 on a CPU, 8192 on a GPU."""
+    activation_checkpointing: bool = False
+    """Run each layer again in the backward pass instead of keeping its activations."""
+    lora_rank: int = Field(default=0, ge=0)
+    """Above 0, freeze the model and train a LoRA adapter of this rank. It needs a higher learning rate."""
+    lora_alpha: float = Field(default=32.0, gt=0, le=1e6)
+    """The adapter is scaled by lora_alpha / lora_rank."""
+    lora_targets: tuple[str, ...] = ()
+    """The layers to adapt, such as q_proj v_proj. By default every linear layer but the output layer."""
     eval_every: int = Field(default=0, ge=0)
     """Also evaluate every so many steps."""
     save_every: int = Field(default=0, ge=0)
     """Write a checkpoint every so many steps. With 0, only if the run stops early."""
+    tensorboard: bool = False
+    """Also write the metrics for TensorBoard, to tensorboard/ in the run folder."""
+    wandb: bool = False
+    """Also send the settings and metrics to Weights & Biases; its WANDB_* variables apply."""
+
+    @field_validator("lora_targets", mode="before")
+    @classmethod
+    def _one_target_as_many(cls, value: Any) -> Any:
+        return value.replace(",", " ").split() if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _targets_have_a_rank(self) -> Self:
+        if self.lora_targets and not self.lora_rank:
+            raise ValueError("lora_targets needs a lora_rank above 0")
+        return self

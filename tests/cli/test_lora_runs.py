@@ -1,0 +1,53 @@
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+from fastrl.train import TrainConfig
+from fastrl.train.learner import Learner
+
+LORA = "--lora-rank 2 --lora-alpha 8 --kl-coef 0.1"
+
+
+@pytest.mark.filterwarnings("ignore:fastrl. using the slower")
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_the_engine_follows_the_adapter_and_peft_loads_it(train, read, kind):
+    peft = pytest.importorskip("peft")
+    base = tiny.save(Path("base"), kind)
+    result = train(f"{LORA} --model base --activation-checkpointing")
+    assert result.status == 0, result.err
+    assert ("native engine" in result.out) == (kind == "llama")
+    metrics = read("run/metrics.jsonl")
+    assert max(step["sampler_gap"] for step in metrics) < 1e-4
+    assert metrics[0]["kl"] == 0
+    assert metrics[-1]["kl"] > 1e-3
+
+    ids, load = torch.tensor(tiny.prompts(9)), AutoModelForCausalLM.from_pretrained
+    merged = load("run/model")(ids).logits
+    adapted = peft.PeftModel.from_pretrained(load(base), "run/adapter")
+    torch.testing.assert_close(adapted(ids).logits, merged, rtol=0, atol=1e-4)
+    assert (merged - load(base)(ids).logits).abs().max() > 0.01
+    assert train("--model run/adapter --out other").failed_with("is an adapter", "run/model")
+
+
+def test_a_checkpoint_holds_only_the_adapter_and_resumes_exactly(train):
+    assert train(f"{LORA} --out whole").status == 0
+    assert train(f"{LORA} --steps 2 --save-every 2").status == 0
+    assert all(".lora_" in name for name in load_file("run/checkpoints/step-00000002.safetensors"))
+    assert train(f"{LORA} --resume").status == 0
+    for file in ("model/model.safetensors", "adapter/adapter_model.safetensors", "episodes.jsonl"):
+        assert Path("run", file).read_bytes() == Path("whole", file).read_bytes()
+
+
+def test_the_reference_is_no_copy():
+    learner = Learner(tiny.model(), TrainConfig(lora_rank=2, kl_coef=0.1))
+    assert learner.reference is learner.model
+
+
+def test_bad_targets_leave_nothing_behind(train):
+    assert train("--lora-targets q_proj").failed_with("needs a lora_rank")
+    assert train("--lora-rank 2 --lora-targets query").failed_with("'query'", "q_proj")
+    assert not Path("run").exists()
