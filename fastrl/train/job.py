@@ -8,17 +8,19 @@ from pathlib import Path
 from typing import Any
 
 from fastrl.train import checkpoints, run_folder
+from fastrl.train.alarms import Alarms
 from fastrl.train.base_loop import Assessment, BaseLoop
 from fastrl.train.config_files import read_config
 from fastrl.train.memory import recycling_memory
 from fastrl.train.progress import Display
 from fastrl.train.run_folder import RunFolder
 from fastrl.train.settings.base import RunSettings
+from fastrl.train.sinks import Sinks
 from fastrl.train.stopping import Interrupts, rescue
 
 FREE_ON_RESUME = {
     *("out", "steps", "save_every", "eval_every", "device", "cache_gib", "micro_batch_tokens"),
-    *("reward_timeout", "env_timeout", "env_workers"),
+    *("reward_timeout", "env_timeout", "env_workers", "tensorboard", "wandb"),
 }
 
 
@@ -34,12 +36,14 @@ def run_job(
     if resume and config.out is None:
         raise ValueError("--resume needs --out, the folder of the run to continue")
     path = run_folder.new_path() if config.out is None else Path(config.out)
+    sinks = Sinks(config, path)
     with contextlib.ExitStack() as stack:
         run, display = (
             stack.enter_context(run_folder.claim(path, resume)),
             stack.enter_context(Display(quiet)),
         )
         stack.enter_context(recycling_memory())
+        stack.callback(sinks.close)
         start, began = time.perf_counter(), run_folder.is_run(path)
         if began:
             stored = _check_resumable(path, config)
@@ -65,7 +69,7 @@ def run_job(
 
         with Interrupts(lambda: display.activity("finishing this step; Ctrl-C stops at once")) as interrupts:
             try:
-                _run_steps(loop, run, before, display, interrupts)
+                _run_steps(loop, run, before, display, interrupts, sinks)
                 display.activity("saving the model")
                 run.replace("model", loop.save_model)
                 after = _assess("after", loop, display)
@@ -77,20 +81,24 @@ def run_job(
                 raise
         summary |= {"steps": loop.steps_done, "seconds": time.perf_counter() - start, "out": str(path)}
         run.write_summary(summary)
+        sinks.summarise(summary)
         display.end(summary)
     return summary
 
 
 def _run_steps(
-    loop: BaseLoop, run: RunFolder, before: Assessment, display: Display, interrupts: Interrupts
+    loop: BaseLoop, run: RunFolder, before: Assessment, display: Display, interrupts: Interrupts, sinks: Sinks
 ) -> None:
     steps, save_every, eval_every = loop.steps, loop.config.save_every, loop.config.eval_every
+    alarms = Alarms(loop.config)
     while loop.steps_done < steps:
         display.activity("training", loop.steps_done, steps)
         samples = loop.sample()
         with interrupts.held():
             metrics, trajectories = loop.learn(samples)
             display.step(metrics, steps)
+            for warning in alarms.check(metrics, trajectories):
+                display.warn(warning)
             try:
                 if eval_every and loop.steps_done % eval_every == 0:
                     now = _assess(f"step {loop.steps_done}", loop, display)
@@ -98,6 +106,7 @@ def _run_steps(
                     metrics |= {f"eval/{name}": value for name, value in now["result"].items()}
             finally:  # the step has happened, whatever becomes of its evaluation
                 run.log(metrics, trajectories)
+                sinks.log(metrics)
         # A run that has checkpoints ends with one, or resuming it would go back in time.
         last = loop.steps_done == steps and (save_every or checkpoints.saved(run.path))
         if last or (save_every and loop.steps_done % save_every == 0):
