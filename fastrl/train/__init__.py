@@ -8,9 +8,26 @@ if TYPE_CHECKING:
     from fastrl.train.config_files import load_config
     from fastrl.train.continual.updates import analyse_updates
     from fastrl.train.evaluation import evaluate
+    from fastrl.train.offline.config import DpoConfig, RewardConfig, SftConfig
+    from fastrl.train.offline.dpo import dpo
+    from fastrl.train.offline.reward import reward
+    from fastrl.train.offline.sft import sft
     from fastrl.train.rl import train
 
-__all__ = ["EvalConfig", "TrainConfig", "analyse_updates", "evaluate", "load_config", "train"]
+__all__ = [
+    "DpoConfig",
+    "EvalConfig",
+    "RewardConfig",
+    "SftConfig",
+    "TrainConfig",
+    "analyse_updates",
+    "dpo",
+    "evaluate",
+    "load_config",
+    "reward",
+    "sft",
+    "train",
+]
 _HOMES = {
     "EvalConfig": "config",
     "TrainConfig": "config",
@@ -18,6 +35,8 @@ _HOMES = {
     "evaluate": "evaluation",
     "load_config": "config_files",
     "train": "rl",
+    **dict.fromkeys(("DpoConfig", "RewardConfig", "SftConfig"), "offline.config"),
+    **{name: f"offline.{name}" for name in ("dpo", "reward", "sft")},
 }
 
 

@@ -10,6 +10,8 @@ from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedCo
 OUTCOMES = {
     "score": "held-out score {eval_before:.1%} -> {eval_after:.1%}",
     "win_rate": "held-out win rate against the starting model {eval_after:.1%}",
+    "pair_accuracy": "held-out pairs in the right order {eval_before:.1%} -> {eval_after:.1%}",
+    "token_probability": "held-out probability of a token {eval_before:.1%} -> {eval_after:.1%}",
 }
 HELD_OUT = {
     "win_rate": "win rate {:.1%}",
@@ -18,6 +20,7 @@ HELD_OUT = {
     "reward": "reward {:.3f}",
     "turns": "turns {:.1f}",
     "length": "length {:.1f}",
+    "length_wrong": "when wrong {:.1f}",
     "truncated": "cut off {:.0%}",
 }
 STEP = {
@@ -79,7 +82,7 @@ class Display:
         self._console.print(f"warning: {message}", style="yellow")
 
     def step(self, metrics: Mapping[str, Any], steps: int) -> None:
-        parts = _formatted({**metrics, "loss": None} if "reward" in metrics else metrics, STEP)
+        parts = _formatted(metrics if metrics.get("reward") is None else {**metrics, "loss": None}, STEP)
         if metrics.get("lost_episodes"):
             parts.append(f"({metrics['lost_episodes']:g} episodes lost)")
         if not metrics["trained_tokens"]:

@@ -8,39 +8,52 @@ from typing import Any
 from fastrl.envs.data.tables import check_depth
 from fastrl.types import Message
 
-_SERIALISED = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content)["']""")
+_SERIALISED = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|from)["']""")
+_ROLES = {
+    "human": "user",
+    "gpt": "assistant",
+    "chatgpt": "assistant",
+    "bot": "assistant",
+    "observation": "tool",
+}
 
 
 def is_chat(cell: Any) -> bool:
     return isinstance(cell, list) or (isinstance(cell, str) and _SERIALISED.match(cell) is not None)
 
 
-def split_chat(source: str, cell: Any) -> tuple[list[Message], str | None]:
-    """The messages that the model is to continue, and the reply that followed them, if any."""
+def read_messages(source: str, cell: Any) -> list[Message]:
     if isinstance(cell, str):
-        cell = _parse(source, cell)
+        cell = parse_list(source, cell)
     if not isinstance(cell, list):
         raise ValueError(f"{source}: chat messages must be a list, not {cell!r:.60}")
     check_depth(source, cell)
-    messages = [_message(f"{source}: message {number}", item) for number, item in enumerate(cell, 1)]
+    return [_message(f"{source}: message {number}", item) for number, item in enumerate(cell, 1)]
+
+
+def split_chat(source: str, cell: Any) -> tuple[list[Message], str | None]:
+    """The messages that the model is to continue, and the reply that followed them, if any."""
+    messages = read_messages(source, cell)
     reply = messages.pop()["content"] if messages and messages[-1]["role"] == "assistant" else None
     if not any(message["content"].strip() for message in messages if message["role"] != "system"):
         raise ValueError(f"{source}: the prompt is empty: no user message has any text")
     return messages, reply
 
 
-def _parse(source: str, text: str) -> Any:
+def parse_list(source: str, text: str, what: str = "the chat messages") -> Any:
     try:
         # pandas writes a list into a CSV cell in Python's notation.
-        is_python = re.match(r"\s*\[\s*\{\s*'", text)
+        is_python = re.match(r"\s*\[[\s\[{]*'", text)
         return ast.literal_eval(text.strip()) if is_python else json.loads(text, strict=False)
     except (RecursionError, MemoryError):
-        raise ValueError(f"{source}: the chat messages are nested too deeply") from None
+        raise ValueError(f"{source}: {what} are nested too deeply") from None
     except (ValueError, SyntaxError, TypeError) as error:
-        raise ValueError(f"{source}: the chat messages are not valid JSON: {error}") from None
+        raise ValueError(f"{source}: {what} are not valid JSON: {error}") from None
 
 
 def _message(where: str, item: Any) -> Message:
+    if isinstance(item, dict) and "role" not in item and isinstance(item.get("from"), str):  # ShareGPT
+        item = {"role": _ROLES.get(item["from"].strip().lower(), item["from"]), "content": item.get("value")}
     if not isinstance(item, dict) or not isinstance(item.get("role"), str) or not item["role"].strip():
         raise ValueError(f'{where} must look like {{"role": "user", "content": "..."}}, not {item!r:.60}')
     content = item.get("content")

@@ -27,28 +27,35 @@ def prompt_columns(file: str, columns: Sequence[str], requested: str | None) -> 
                 if first and second:
                     return [first, second]
             return [column]
-    raise ValueError(f"{file}: no prompt column among {_listed(columns)}; name one with --prompt-column")
+    raise ValueError(f"{file}: no prompt column among {listed(columns)}; name one with --prompt-column")
 
 
 def answer_column(file: str, columns: Sequence[str], requested: str | None) -> str | None:
+    return first_of(file, columns, ANSWER_NAMES, "--answer-column", requested)
+
+
+def first_of(
+    file: str, columns: Sequence[str], names: Sequence[str], flag: str = "", requested: str | None = None
+) -> str | None:
     if requested is not None:
-        return _require(file, columns, requested, "--answer-column")
-    return next(filter(None, (_find(file, columns, name, "--answer-column") for name in ANSWER_NAMES)), None)
+        return _require(file, columns, requested, flag)
+    return next(filter(None, (_find(file, columns, name, flag) for name in names)), None)
 
 
 def _require(file: str, columns: Sequence[str], name: str, flag: str) -> str:
     column = name.strip() if name.strip() in columns else _find(file, columns, name, flag)
     if column is None:
-        raise ValueError(f"{file}: no column {name!r} for {flag}; the columns are {_listed(columns)}")
+        raise ValueError(f"{file}: no column {name!r} for {flag}; the columns are {listed(columns)}")
     return column
 
 
 def _find(file: str, columns: Sequence[str], name: str, flag: str) -> str | None:
     found = [column for column in columns if fold(column) == fold(name)]
     if len(found) > 1:
-        raise ValueError(f"{file}: {_listed(found)} could each be the {name}; choose one with {flag}")
+        advice = f"choose one with {flag}" if flag else "rename one"
+        raise ValueError(f"{file}: {listed(found)} could each be the {name}; {advice}")
     return found[0] if found else None
 
 
-def _listed(columns: Sequence[str]) -> str:
+def listed(columns: Sequence[str]) -> str:
     return ", ".join(f"{column!r:.40}" for column in columns)

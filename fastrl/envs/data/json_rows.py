@@ -63,7 +63,9 @@ def _unwrap(value: Any) -> list[Any] | None:
     fields = list(value.values())
     lists = [field for field in fields if isinstance(field, list) and field]
     objects = [field for field in lists if isinstance(field[0], dict)]
-    if any("role" in field[0] or "content" in field[0] for field in objects):
+    if any(
+        field[0].keys() & {"role", "content"} or field[0].keys() == {"from", "value"} for field in objects
+    ):
         return None  # a file of one chat
     if len(objects) == 1 and (len(lists) == 1 or len(lists) < len(fields)):
         return objects[0]

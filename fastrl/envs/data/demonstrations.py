@@ -1,0 +1,68 @@
+"""A data file as examples to imitate."""
+
+import os
+from pathlib import Path
+
+from fastrl.envs.data import columns, dialogue
+from fastrl.envs.data.examples import Example, Examples
+from fastrl.rewards.answers import Answer
+from fastrl.types import Prompt
+
+COMPLETION_NAMES = ("completion", "response", "output", "solution", "answer", "target", "chosen")
+WHOLE_NAMES = (*columns.CHAT_NAMES, "text")
+
+
+def read_demonstrations(
+    path: str | os.PathLike[str], *, prompt_column: str | None = None, answer_column: str | None = None
+) -> Examples:
+    """Whole conversations, or prompts with completions. Any fault is a ValueError that names the file."""
+    path = Path(path).expanduser()
+    table = dialogue.open_table(path, [*COMPLETION_NAMES, *WHOLE_NAMES, prompt_column, answer_column])
+    others = [name for name in table.columns if name != answer_column]
+    context = dialogue.Context(path.name, others, prompt_column)
+    others = [name for name in table.columns if name not in context.names]
+    completion = columns.first_of(path.name, others, COMPLETION_NAMES, "--answer-column", answer_column)
+    whole = columns.first_of(path.name, table.columns, WHOLE_NAMES) if prompt_column is None else None
+    if not (completion or whole or context.names):
+        raise ValueError(_no_answers(path.name, table.columns))
+
+    examples = Examples(compared=False, trimmed=table.delimiter is not None)
+    for source, cells in table.rows:
+        prompt = context.prompt(source, cells)
+        chat = dialogue.from_transcript(dialogue.as_part(source, cells.get(whole))) if whole else ""
+        answer = dialogue.as_part(source, cells.get(completion)) if completion else ""
+        # Beside a chat that has its replies, a column such as "answer" is for a reward function.
+        if answer_column is None and isinstance(chat, list) and chat and chat[-1]["role"] == "assistant":
+            prompt, answer = "", chat
+        elif completion and (answer or context.names):
+            prompt, (answer,) = dialogue.after_prompt(prompt, [answer])
+        else:
+            prompt, answer = "", chat if isinstance(chat, list) else prompt or chat
+        if not prompt and answer:
+            if isinstance(answer, str) and not (completion and context.names):
+                raise ValueError(_no_answers(source, table.columns))
+            prompt, answer = _at_first_reply(answer)
+        usable = prompt and dialogue.says_something(answer)
+        prompt = context.with_opening(source, cells, prompt)
+        example = Example(source, prompt, [answer], [0.0], context.tools(source, cells))
+        examples.add(example, [answer if usable else None], "empty")
+    return examples
+
+
+def _at_first_reply(chat: Answer) -> tuple[Prompt, Answer]:
+    """A greeting that nothing comes before belongs to the prompt."""
+    if isinstance(chat, str):
+        return "", chat
+    asked = False
+    for index, message in enumerate(chat):
+        if message["role"] == "assistant" and asked:
+            return chat[:index], chat[index:]
+        asked = asked or (message["role"] != "assistant" and bool(message["content"].strip()))
+    return "", chat
+
+
+def _no_answers(where: str, names: list[str]) -> str:
+    return (
+        f"{where}: there is neither a conversation nor a prompt with a completion among "
+        f"{columns.listed(names)}; name the columns with --prompt-column and --answer-column"
+    )

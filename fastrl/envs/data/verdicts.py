@@ -1,0 +1,145 @@
+"""The ways in which a row says which of its answers is better."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fastrl.envs.data import columns
+from fastrl.envs.data.chat import read_messages
+from fastrl.envs.data.dialogue import Cells, as_list, as_part, is_blank
+from fastrl.rewards.answers import Answer
+
+Verdict = tuple[
+    list[Answer], list[float] | None
+]  # answers and their scores, which are None if it was skipped
+Layout = Callable[[str, Cells], Verdict]
+
+MAX_ANSWERS = 256  # to one prompt: every two of them are compared
+CHOSEN = (
+    "chosen",
+    "chosen_response",
+    "response_chosen",
+    "text_chosen",
+    "preferred",
+    "accepted",
+    "response_j",
+)
+REJECTED = (
+    "rejected",
+    "rejected_response",
+    "response_rejected",
+    "text_rejected",
+    "dispreferred",
+    "response_k",
+)
+SIDES = [
+    (f"{stem}_{first}", f"{stem}_{second}")
+    for stem in ("response", "answer", "completion", "output", "conversation")
+    for first, second in ("ab", "01", "12")
+]
+WINNER = ("winner", "better_response_id", "preference", "preferred", "choice", "label")
+LISTS = ("ranking", "ranked", "answers", "responses", "completions", "candidates")
+TEXT = ("text", "response", "answer", "completion", "output", "content", "messages")
+SCORE = ("score", "scores", "reward", "rewards", "rating", "ratings", "overall_score")
+RANK = ("rank", "ranks")
+NAMES = (*CHOSEN, *LISTS, *SCORE, *RANK, *(first for first, _ in SIDES))
+LABEL_VERSION, LABEL_COLUMNS = 1, {"version", "source", "prompt", "chosen", "rejected", "probability"}
+
+
+def find_layout(file: str, names: Sequence[str], chosen: str | None, rejected: str | None) -> Layout:
+    def find(*wanted: str) -> str | None:
+        return columns.first_of(file, names, wanted)
+
+    better = columns.first_of(file, names, CHOSEN, "--chosen-column", chosen)
+    worse = columns.first_of(file, names, REJECTED, "--rejected-column", rejected)
+    if better and worse:
+        return lambda source, cells: ([as_part(source, cells.get(name)) for name in (better, worse)], [1, 0])
+    if chosen is None and rejected is None:
+        for first, second in SIDES:
+            if (a := find(first)) and (b := find(second)) and (winner := find(*WINNER)):
+                return lambda source, cells: _sides(source, cells, a, b, winner)
+        scores = find(*SCORE, *RANK)
+        if answers := find(*LISTS):
+            return lambda source, cells: _ranking(source, cells, answers, scores)
+        if scores and find(*TEXT):
+            return scored_answer
+    raise ValueError(
+        f"{file}: no pairs or rankings among {columns.listed(names)}; "
+        "name the columns with --chosen-column and --rejected-column"
+    )
+
+
+def label(source: str, cells: Cells) -> Verdict:
+    """A line that a judge's `LabelStore` wrote. Its text is a model's, and so is never parsed."""
+    if str(version := cells.get("version")) != str(LABEL_VERSION):
+        raise ValueError(f"{source}: the label has version {version!r:.20}, and this fastrl reads 1")
+    sides = (cells.get("chosen"), cells.get("rejected"))
+    answers = [side if isinstance(side, str) else read_messages(source, side) for side in sides]
+    if is_blank(cells.get("probability")):
+        return answers, None
+    probability = _number(source, cells["probability"])
+    return answers, [probability, 1 - probability]
+
+
+def scored_answer(source: str, cells: Cells) -> Verdict:
+    """One answer, in a row or in a list's item."""
+    text, score = (columns.first_of(source, list(cells), names) for names in (TEXT, (*SCORE, *RANK)))
+    if not (text and score):
+        raise ValueError(
+            f'{source}: expected an answer like {{"text": "...", "score": 3}}, not {cells!r:.60}'
+        )
+    return [as_part(source, cells[text])], [_sign(score) * _number(source, cells[score])]
+
+
+def _sides(source: str, cells: Cells, a: str, b: str, winner: str) -> Verdict:
+    answers, said = [as_part(source, cells.get(name)) for name in (a, b)], cells.get(winner)
+    if is_blank(said):
+        return answers, None
+    word = columns.fold(str(said)).removesuffix(".0")
+    if word.startswith(("tie", "draw", "both", "neither")):
+        return answers, [0, 0]
+    spellings = [(name, name[-1], f"model{name[-1]}") for name in map(columns.fold, (a, b))]
+    if not any(word in side for side in spellings):
+        raise ValueError(f"{source}: {winner} must be {a[-1]}, {b[-1]} or tie, not {said!r:.40}")
+    return answers, [word in side for side in spellings]
+
+
+def _ranking(source: str, cells: Cells, column: str, score_column: str | None) -> Verdict:
+    items = as_list(source, cells.get(column), "the answers")
+    given = as_list(source, cells.get(score_column), "the scores") if score_column else []
+    records = [item for item in items if isinstance(item, dict) and all(isinstance(key, str) for key in item)]
+    if records and len(records) == len(items) and not given and _is_scored(source, records[0]):
+        verdicts = [scored_answer(source, record) for record in records]
+        return [answers[0] for answers, _ in verdicts], [scores[0] for _, scores in verdicts if scores]
+    answers = [as_part(source, _unwrapped(item) if given else item) for item in items]
+    if not score_column:
+        return answers, [-place for place in range(len(answers))]
+    if len(given) != len(answers):
+        raise ValueError(f"{source}: {len(answers)} answers, but {len(given)} values in {score_column}")
+    return answers, [_sign(score_column) * _number(source, score) for score in given]
+
+
+def _is_scored(source: str, record: Cells) -> bool:
+    """Anything but a bare chat message should be."""
+    return bool(columns.first_of(source, list(record), (*SCORE, *RANK))) or not record.keys() & {
+        "role",
+        "from",
+    }
+
+
+def _unwrapped(item: Any) -> Any:
+    is_record = isinstance(item, dict) and "role" not in item
+    return next((item[name] for name in TEXT if name in item), item) if is_record else item
+
+
+def _sign(name: str) -> int:
+    return -1 if columns.fold(name) in RANK else 1
+
+
+def _number(source: str, cell: Any) -> float:
+    try:
+        if math.isfinite(number := float(cell)):
+            return number
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise ValueError(f"{source}: a score must be a number such as 2.5, not {cell!r:.40}")
