@@ -88,6 +88,7 @@ TARGETS = [
     Target("training-standard", TRL, 1 / 0.6, figure="peak_bytes"),
     Target("training-standard", TRL, 2.5, subject="drop-in"),
     Target("training-512", TRL, 7),
+    Target("dpo", TRL, 1.5),
     *(
         Target(name, ("torch.compile",), 1)
         for name, recipe in RECIPES.items()

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from fastrl.bench import logit_cases, model_cases, paged_cases, token_cases
+from fastrl.bench import logit_cases, model_cases, paged_cases, pair_cases, token_cases
 from fastrl.bench.case import Case, Settings, skip
 
 VOCAB = 151936
@@ -51,6 +51,7 @@ def _recipes() -> dict[str, Recipe]:
     for group, make in (("generation", model_cases.generation), ("training", model_cases.training)):
         recipes[f"{group}-standard"] = Recipe(group, make, {"length": 128})
         recipes[f"{group}-512"] = Recipe(group, make, {"length": 512})
+    recipes["dpo"] = Recipe("training", pair_cases.dpo, {"length": 192})
 
     bases = {
         "logprobs-backward": _sizes(2, 128, 16384),
