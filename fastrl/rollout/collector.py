@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import operator
+import time
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -60,9 +61,24 @@ class Collector:
         trajectories = self._play(problems, params) if self.make_env else self._reply(problems, params)
         metrics = _env_metrics(trajectories) if self.make_env else {}
         if self.scorer:
+            start = time.perf_counter()
             trajectories, logged = _scored(trajectories, problems, self.scorer, step, max_steps)
-            metrics |= logged
+            metrics |= logged | {"scoring_seconds": time.perf_counter() - start}
         return Rollout(trajectories, metrics)
+
+    def joined(self, parts: Sequence[Rollout]) -> Rollout:
+        """The rollout of a batch that was collected in parts, whose groups are numbered as in the whole."""
+        trajectories = sorted((t for part in parts for t in part.trajectories), key=lambda t: t.group)
+        columns: dict[str, list[float | None]] = defaultdict(list)
+        for part in parts:  # of what a reward function logs, only each part's mean is known
+            for name, value in part.metrics.items():
+                columns[name] += [value] * len(part.trajectories)
+        rewards: dict[str, list[float | None]] = defaultdict(list)
+        for trajectory in trajectories:
+            for name, value in trajectory.info.get("rewards", {}).items():
+                rewards[f"rewards/{name}"].append(value)
+        counted = _env_metrics(trajectories) if self.make_env else {}
+        return Rollout(trajectories, _means(columns | rewards) | counted)
 
     def _reply(self, problems: Sequence[Problem], params: SamplingParams) -> list[Trajectory]:
         groups = self.engine.generate([self.encode(problem) for problem in problems], params)
