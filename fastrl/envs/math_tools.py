@@ -1,12 +1,13 @@
 """Mathematics with tools at hand."""
 
+import hashlib
 import json
 import operator
 import os
 from collections.abc import Sequence
 from typing import Any
 
-from fastrl.envs.base import Step, check_chance, check_count
+from fastrl.envs.base import Info, Observation, Step, check_chance, check_count
 from fastrl.envs.chat_env import ChatEnv
 from fastrl.envs.dataset import Dataset
 from fastrl.envs.games.moves import final_part
@@ -15,6 +16,7 @@ from fastrl.rewards.numerals import last_number
 from fastrl.types import Message, Problem
 
 _OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.floordiv}
+HELD_OUT_SEEDS = 1 << 20  # the trainer's: it evaluates on the seeds below this, and trains on the others
 
 
 def math_tools(
@@ -29,6 +31,7 @@ def math_tools(
 ) -> ChatEnv:
     """Questions from a data set, or else one of `operations` on two numbers of `digits` digits.
 
+    Held-out seeds draw from a quarter of the pairs of numbers, and all other seeds from the rest.
     The scripted player uses the calculator with probability `tool_rate`, and otherwise only estimates.
     """
     env = Math(
@@ -48,6 +51,12 @@ class Math(Dataset):
         self.tool_rate = check_chance("tool_rate", tool_rate)
         self.inline = not self.problems  # a data set's formulas go to another process
         self._generated: Problem | None = None
+        self._held_out = False
+
+    def reset(self, seed: int | None = None, problem: Problem | None = None) -> tuple[Observation, Info]:
+        if seed is not None:
+            self._held_out = seed < HELD_OUT_SEEDS
+        return super().reset(seed, problem)
 
     def step(self, action: str) -> Step:
         if self.problem is not self._generated:
@@ -71,10 +80,18 @@ class Math(Dataset):
     def _draw(self) -> Problem:
         if self.problems:
             return super()._draw()
-        a, b = (self.random.randrange(10 ** (self.digits - 1), 10**self.digits) for _ in range(2))
+        a, b = self._operands()
         sign = self.random.choice(self.operations)
         if sign == "/":
             a *= b  # so that it comes out even
         text = f"{a} {sign} {b}"
         self._generated = Problem(f"What is {text}?", {"answer": _OPERATIONS[sign](a, b)}, text)
         return self._generated
+
+    def _operands(self) -> list[int]:
+        """A pair and its mirror image are on the same side of the split."""
+        while True:
+            pair = [self.random.randrange(10 ** (self.digits - 1), 10**self.digits) for _ in range(2)]
+            reserved = hashlib.sha256(str(sorted(pair)).encode()).digest()[0] % 4 == 0
+            if reserved == self._held_out:
+                return pair

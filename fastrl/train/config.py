@@ -7,7 +7,10 @@ from pydantic import Field, field_validator
 from fastrl.train.settings.base import RunSettings
 from fastrl.train.settings.continual import ContinualSettings
 from fastrl.train.settings.judging import JudgeSettings, SeaSettings
+from fastrl.train.settings.on_ray import RaySettings
+from fastrl.train.settings.parallel import ParallelSettings
 from fastrl.train.settings.policy import PolicySettings
+from fastrl.train.settings.rlhf import RlhfSettings
 from fastrl.train.settings.sampling import SamplingSettings
 from fastrl.train.settings.warm_up import WarmUpSettings
 
@@ -37,6 +40,8 @@ class EvalConfig(SamplingSettings):
 
 
 class TrainConfig(
+    ParallelSettings, RlhfSettings,
+    RaySettings,
     SeaSettings,
     JudgeSettings,
     ContinualSettings,

@@ -1,31 +1,43 @@
-"""Evaluating a model, as a job of its own."""
+"""Evaluating a model, or one before and after training, as a job of its own."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from fastrl.envs.data.addition import addition_problems
-from fastrl.models.loading import load_model
+from fastrl.envs.data.problems import hold_out
+from fastrl.models.loading import load_model, load_tokenizer
 from fastrl.rollout import evaluation
+from fastrl.rollout.collector import Collector
 from fastrl.rollout.episode import MakeEnv
-from fastrl.train import run_folder, setup, tasks
-from fastrl.train.config import EvalConfig
-from fastrl.train.config_files import load_config
+from fastrl.train import probes, run_folder, setup, tasks, warm_up
+from fastrl.train.config import EvalConfig, TrainConfig
+from fastrl.train.config_files import load_config, read_config
 from fastrl.train.progress import Display
-from fastrl.types import Problem
+from fastrl.train.settings.sampling import SamplingSettings
+from fastrl.types import Problem, Trajectory
 
 ENV_EPISODES = 100  # unless a limit is given
 
 
 def evaluate(
     config: EvalConfig, *, rewards: tasks.Rewards = None, env: MakeEnv | None = None, quiet: bool = False
-) -> dict[str, float]:
-    """Accuracy, pass@k and lengths on `config.data`, held-out seeds, or the built-in sums."""
+) -> dict[str, Any]:
+    """Accuracy, pass@k and lengths on `config.data`, held-out seeds, or the built-in sums.
+
+    The probes are under "templates". With a baseline or a run, all that is under "before" and "after".
+    """
     if config.out is not None:
         if Path(config.out).exists():
             raise FileExistsError(f"{config.out} exists: choose another --out")
         run_folder.check_writable(Path(config.out).parent)
+    config, problems = (config, None) if config.run is None else _as_in_the_run(config, Path(config.run))
     config = tasks.naming(config, env)
     make_env = tasks.env_factory(config, env)
-    if config.data is not None:
+    if problems is not None:
+        problems = problems[: config.limit]
+    elif config.data is not None:
         problems = tasks.file_problems(config, config.data)[: config.limit]
     elif make_env:
         problems = [Problem("")] * (config.limit or ENV_EPISODES)
@@ -36,12 +48,83 @@ def evaluate(
             config = config.model_copy(update={"max_tokens": quick_start.max_tokens})
     problems = tasks.with_held_out_seeds(problems) if make_env else problems
     scorer = tasks.make_scorer(config, rewards, problems[0])
+
     with Display(quiet) as display:
-        display.activity(f"loading {config.model}")
-        collector = setup.make_collector(config, load_model(config.model, "auto"), scorer, make_env)
-        setup.check_prompts(collector, problems)
-        params = evaluation.sampling(setup.sampling_params(config), config.samples, config.temperature)
-        trajectories = evaluation.episodes(collector, problems, params, display.activity)
-    if config.out is not None:
-        run_folder.append_lines(Path(config.out), map(run_folder.episode, trajectories))
-    return evaluation.summarise(trajectories)
+
+        def measure(model: str, **labels: str) -> dict[str, Any]:
+            display.activity(f"loading {model}")
+            settings = config.model_copy(update={"model": model})
+            collector = setup.make_collector(settings, load_model(model, "auto"), scorer, make_env)
+            return _measure(settings, collector, problems, display, labels)
+
+        if config.baseline is None:
+            return measure(config.model)
+        load_tokenizer(config.model)  # a wrong name should not surface after all the baseline's episodes
+        return {
+            "before": measure(config.baseline, when="before"),
+            "after": measure(config.model, when="after"),
+        }
+
+
+def _measure(
+    config: EvalConfig,
+    collector: Collector,
+    problems: Sequence[Problem],
+    display: Display,
+    labels: dict[str, str],
+) -> dict[str, Any]:
+    params = evaluation.sampling(setup.sampling_params(config), config.samples, config.temperature)
+
+    def play(collector: Collector, stop: tuple[str, ...] = (), **template: str) -> list[Trajectory]:
+        stopping = replace(params, stop=(*params.stop, *stop))
+        trajectories = evaluation.episodes(collector, problems, stopping, display.activity)
+        if config.out is not None:
+            records = (labels | template | run_folder.episode(t) for t in trajectories)
+            run_folder.append_lines(Path(config.out), records)
+        return trajectories
+
+    templates = probes.templates_for(collector) if config.probes else []
+    setup.check_prompts(collector, problems)
+    for name in templates:
+        with probes.under_template(collector, name) as templated:
+            setup.check_prompts(templated, problems)
+
+    figures = {}
+    for name in templates:
+        with probes.under_template(collector, name) as templated:
+            trajectories = play(templated, probes.TEMPLATES[name].stop, template=name)
+            figures[name] = evaluation.summarise(trajectories) | probes.reflection(trajectories)
+    if collector.chat and "chat" in figures:  # these were the usual episodes
+        usual = {name: value for name, value in figures["chat"].items() if name not in probes.FIGURES}
+    else:
+        usual = evaluation.summarise(play(collector))
+    return {**usual, "templates": figures} if figures else usual
+
+
+def _as_in_the_run(config: EvalConfig, run: Path) -> tuple[EvalConfig, list[Problem] | None]:
+    """The run's settings, but for those that were given; and its held-out problems, if they are a file's."""
+    if not run_folder.is_run(run):
+        raise FileNotFoundError(f"{run} is not a run folder: it needs config.toml and metrics.jsonl")
+    given = config.model_dump(include=config.model_fields_set)
+    shared = SamplingSettings.model_fields.keys()
+    task = {name: given.pop(name) for name in shared - {"model", "seed"} if name in given}
+    trained = read_config(TrainConfig, run / "config.toml", task)
+    if trained.tasks or trained.judge or trained.reward_pairs:
+        raise ValueError(
+            f"{run} has several tasks, a judge or a reward model, so --run cannot tell what to measure: "
+            "give --baseline and --model instead"
+        )
+    settings = trained.model_dump(include={*shared}) | {
+        "model": run / "model",
+        "baseline": run / warm_up.FOLDER if trained.sft_steps else trained.model,
+        "samples": trained.eval_samples,
+        "temperature": trained.eval_temperature,
+    }
+    if "data" in task:
+        return EvalConfig(**settings | given), None
+    config = EvalConfig(**settings | {"limit": trained.eval_size or None} | given)
+    if trained.data is None:
+        return config, None
+    if not trained.eval_size:
+        raise ValueError(f"{run} trained on all of {trained.data}: give other problems with --data")
+    return config, hold_out(tasks.file_problems(trained, trained.data), trained.eval_size, trained.seed)[1]
