@@ -1,6 +1,6 @@
 """LoRA: each chosen matrix W is frozen and acts as W + scale * B A.
 
-A and B are two more parameters of the layer that has W, so the model keeps its classes and its weights' names.
+A and B are two more parameters of the layer that has W, so the model keeps its classes and weight names.
 """
 
 import contextlib
@@ -77,10 +77,10 @@ class Merged(Mapping[str, Tensor]):
     def __getitem__(self, name: str) -> Tensor:
         if not self.sums(name):
             return self._given[name]
-        layer = self._layers[name]
-        a, b = (self._given[name.removesuffix("weight") + part] for part in (A, B))
+        layer, base = self._layers[name], self._given[name]
+        a, b = (self._given[name.removesuffix("weight") + part].to(base) for part in (A, B))
         factors = (a.T, b.T) if _transposed(layer) else (b, a)
-        return torch.addmm(self._given[name], *factors, alpha=layer.lora_scale)
+        return torch.addmm(base, *factors, alpha=layer.lora_scale)
 
     def __contains__(self, name: object) -> bool:
         return name in self._names

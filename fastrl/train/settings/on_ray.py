@@ -1,0 +1,36 @@
+"""Rollouts in other processes, on Ray."""
+
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from fastrl.train.settings.base import Settings
+
+
+class RaySettings(Settings):
+    rollout_workers: int = Field(default=0, ge=0, le=4096)
+    """Sample and score in this many Ray workers, while the learner learns."""
+    max_staleness: int = Field(default=1, ge=0, le=64)
+    """How many steps the workers run ahead, and so how old the weights that sampled a batch may be."""
+    worker_cpus: int = Field(default=1, ge=1, le=4096)
+    """Cores for each worker. If the learner has a GPU, each also gets one."""
+    ray_address: str | None = None
+    """HOST:PORT of a Ray cluster, or auto. By default one is started on this machine."""
+
+    @model_validator(mode="after")
+    def _fits_ray(self) -> Self:
+        values = vars(self)
+        if not self.rollout_workers:
+            for name in ("max_staleness", "worker_cpus", "ray_address"):
+                if values[name] != RaySettings.model_fields[name].default:
+                    raise ValueError(f"{name} needs rollout_workers")
+        elif values["judge"]:
+            raise ValueError("rollout_workers cannot be used with a judge, whose labels one process keeps")
+        elif values["tasks"]:
+            raise ValueError("rollout_workers cannot be used with tasks: start a run for each")
+        elif self.rollout_workers > values["prompts_per_step"]:
+            raise ValueError(
+                f"{self.rollout_workers} rollout_workers cannot share {values['prompts_per_step']} "
+                "prompts_per_step: each takes whole groups"
+            )
+        return self
