@@ -40,7 +40,8 @@ class EvalConfig(SamplingSettings):
 
 
 class TrainConfig(
-    ParallelSettings, RlhfSettings,
+    ParallelSettings,
+    RlhfSettings,
     RaySettings,
     SeaSettings,
     JudgeSettings,

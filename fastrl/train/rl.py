@@ -3,13 +3,15 @@
 from typing import Any
 
 from fastrl.rollout.episode import MakeEnv
-from fastrl.train import setup, tasks
+from fastrl.train import distributed, setup, tasks
 from fastrl.train.base_loop import BaseLoop
 from fastrl.train.config import TrainConfig
 from fastrl.train.continual.sequence import train_in_sequence
 from fastrl.train.job import run_job
 from fastrl.train.judged import setup as judged
+from fastrl.train.on_ray import setup as on_ray
 from fastrl.train.progress import Display
+from fastrl.train.rlhf.chain import train_rlhf
 from fastrl.train.run_folder import RunFolder
 from fastrl.train.warm_up import warmed_up
 
@@ -32,9 +34,13 @@ def train(
             f"config must be a TrainConfig, not {config!r:.80}; load_config reads a recipe or a file"
         )
     config = judged.naming(config, judge)
+    make_loop = on_ray.loop_maker(rewards, env) if config.rollout_workers else setup.make_loop
+    ranks = distributed.join(config)
+    if (config.tasks or config.reward_pairs) and (rewards or env):
+        raise ValueError("rewards= and env= cannot replace those of tasks, nor the model of reward_pairs")
+    if config.reward_pairs:
+        return train_rlhf(config, judge, resume=resume, quiet=quiet)
     if config.tasks:
-        if rewards or env:
-            raise ValueError("each of the config's tasks names its own reward or env, as file.py:name")
         return train_in_sequence(config, resume=resume, quiet=quiet)
     config = tasks.naming(config, env)
     task = (judged.make_task if config.judge else tasks.make_task)(config, rewards, env)
@@ -42,9 +48,15 @@ def train(
         names = tuple(f"{name} (from Python)" for name in task.scorer.functions)
         config = config.model_copy(update={"reward": names})
 
+    by_flags = not (rewards or env or judge)
+    if ranks:
+        from fastrl.train.distributed.launch import train_on_ranks
+
+        return train_on_ranks(ranks, config, task, resume=resume, quiet=quiet, by_flags=by_flags)
+
     def build(run: RunFolder, display: Display) -> BaseLoop:
         start = warmed_up(config, [task], run, display)
-        return make_judged_loop(start, task, run) if make_judged_loop else setup.make_loop(start, task)
+        return make_judged_loop(start, task, run) if make_judged_loop else make_loop(start, task)
 
     with judged.judging(config, judge) as make_judged_loop:
-        return run_job(config, build, resume=resume, quiet=quiet, by_flags=not (rewards or env or judge))
+        return run_job(config, build, resume=resume, quiet=quiet, by_flags=by_flags)

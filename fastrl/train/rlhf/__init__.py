@@ -1,0 +1,1 @@
+"""The three steps of RLHF in one run: SFT, a reward model on judged pairs, and RL against it."""
