@@ -1,12 +1,10 @@
 """One run over several stages. Each begins afresh from the model that the one before it saved."""
 
-import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from fastrl.rollout import evaluation
@@ -47,7 +45,7 @@ class StageLoop(BaseLoop):
         self.stages, self.start, self.run, self.display = stages, start, run, display
         self.finished: list[dict[str, Any]] = []  # what came of each stage so far
         self._assessed: tuple[int, Assessment] | None = None  # with the step that it followed
-        self.index = min(_stage_to_resume(run.path), len(stages) - 1)
+        self.index = _stage_to_resume(run.path)
         self.loop = self._load(self.index)
         super().__init__(self.loop.learner, self.loop.tokenizer)
         for stage in stages:
@@ -160,8 +158,4 @@ def _score(episodes: Sequence[Trajectory]) -> float:
 
 def _stage_to_resume(run: Path) -> int:
     """The checkpoint is poured into that stage's learner, which must therefore exist first."""
-    try:
-        with safe_open(checkpoints.saved(run)[-1], "pt") as file:
-            return int(json.loads(file.metadata()["fastrl"])["stage"])
-    except (IndexError, SafetensorError, KeyError, TypeError, ValueError):
-        return 0  # there is none, or restoring it will say what is wrong
+    return int(checkpoints.newest_sound(run)[1]["stage"]) if checkpoints.saved(run) else 0

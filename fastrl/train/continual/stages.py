@@ -16,6 +16,7 @@ from fastrl.train.settings.sampling import as_options
 from fastrl.types import Problem, Trajectory
 
 OF_THE_RUN = {
+    *("judge", "labels", "reward_pairs", "rollout_workers", "fsdp"),
     *("model", "seed", "device", "out", "tasks", "save_every", "eval_every"),
     *("sft_steps", "sft_episodes", "sft_learning_rate", "dtype", "cache_gib", "tensorboard", "wandb"),
 }

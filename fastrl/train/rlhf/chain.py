@@ -94,6 +94,7 @@ class _Chain:
             self.run.replace("reviews.jsonl", lambda file: run_folder.append_lines(file, rows))
             data = str(self.run.path / "reviews.jsonl")
         settings = {"model": config.model, "steps": config.sft_steps, "batch_size": config.sft_episodes}
+        settings |= config.model_dump(include={"lora_rank", "lora_alpha", "lora_targets"})
         if config.sft_learning_rate:
             settings["learning_rate"] = config.sft_learning_rate
         return self._stage(sft, SftConfig, data=data, **settings)
