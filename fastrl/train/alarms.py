@@ -10,9 +10,12 @@ from fastrl.algorithms import ALGORITHMS
 from fastrl.train.settings.base import RunSettings
 from fastrl.types import Trajectory
 
-WINDOW = 5  # steps that a sign must last; it is raised again only after as many without it
+WINDOW = 5  # steps that a sign must last
+RECOVERY = 2 * WINDOW  # steps without it, after which it is worth a warning again
 SOLVED = 0.75  # of the way from the worst reward that an episode has had to the best
-RISING = 0.05  # of that range, from one window to the next
+UNDERWAY = 0.5  # of the same way: short answers that are mostly right have little entropy left
+RISING = 0.05  # of that way, from one window to the next
+FALLING = 0.1  # in the share that is cut off, within a window: the model is learning to stop
 LOW_ENTROPY = 0.1  # nats a token ...
 COLLAPSE = 0.1  # ... and this share of the run's highest
 
@@ -34,13 +37,13 @@ class Alarms:
         self._worst, self._best = min([self._worst, *rewards]), max([self._best, *rewards])
         signs = {"flat": self._flat(), "cut off": self._cut_off(), "entropy": self._collapsed()}
         raised = [text for name, text in signs.items() if text and name not in self._calm]
-        self._calm = {name: steps + 1 for name, steps in self._calm.items() if steps + 1 < WINDOW}
+        self._calm = {name: steps + 1 for name, steps in self._calm.items() if steps < RECOVERY}
         self._calm |= {name: 0 for name, text in signs.items() if text}
         return raised
 
     def _flat(self) -> str | None:
         name, flat = ("flat_groups", 1) if self._grouped else ("reward_std", 0)
-        if set(self._recent(name)) != {flat} or self._solved():
+        if set(self._recent(name)) != {flat} or self._reached(SOLVED):
             return None
         where, more = (" within any group", ", a larger --group-size") if self._grouped else ("", "")
         return (
@@ -50,7 +53,7 @@ class Alarms:
 
     def _cut_off(self) -> str | None:
         shares = self._recent("truncated")
-        if not shares or min(shares) <= 0.5:
+        if not shares or min(shares) <= 0.5 or fmean(shares[:2]) - fmean(shares[-2:]) > FALLING:
             return None
         limits = "--max-tokens or --max-turns" if "turns" in self._history[-1] else "--max-tokens"
         return (
@@ -64,16 +67,16 @@ class Alarms:
         self._peak_entropy = max(self._peak_entropy, *entropies)
         if max(entropies) >= min(LOW_ENTROPY, COLLAPSE * self._peak_entropy):
             return None
-        if self._solved() or self._rising():
+        if self._reached(UNDERWAY) or self._rising():
             return None
         return (
             f"entropy has collapsed from {self._peak_entropy:.2f} to {abs(fmean(entropies)):.3f} nats and "
             "the reward is not rising. Try a lower --learning-rate, a --kl-coef or a higher --temperature."
         )
 
-    def _solved(self) -> bool:
+    def _reached(self, share: float) -> bool:
         rewards, span = self._recent("reward"), self._best - self._worst
-        return bool(rewards) and span > 0 and fmean(rewards) >= self._worst + SOLVED * span
+        return bool(rewards) and span > 0 and fmean(rewards) >= self._worst + share * span
 
     def _rising(self) -> bool:
         both = self._recent("reward", 2 * WINDOW)

@@ -1,13 +1,20 @@
 // The grid of charts.
 
-// The title and unit of each chart that is there from the start.
+// The title and unit of each chart that is there from the start: for RL, and then for other training.
 const USUAL = new Map([
   ["reward", ["Reward", "mean of a step"]],
   ["eval", ["Held out", unique(runs.map((run) => run.evalMetric.replace("_", " ")).filter(Boolean)).join(", ")]],
   ["length", ["Length", "sampled tokens an episode"]],
   ["entropy", ["Entropy", "nats a token"]],
   ["kl", ["KL", "to the starting model, nats a token"]],
-  ["sampler_gap", ["Sampler/learner mismatch", "mean |Δ log-prob|"]],
+  ["sampler_gap", ["Sampler/learner mismatch", "nats"]],
+]);
+const TITLES = new Map([
+  ...USUAL,
+  ["loss", ["Loss", ""]],
+  ["accuracy", ["Accuracy", "on each batch"]],
+  ["eval/loss", ["Held-out loss", ""]],
+  ["grad_norm", ["Gradient norm", "before clipping"]],
 ]);
 const metricNames = unique(runs.flatMap((run) => [...run.curves.keys()])).sort();
 const isHeldOut = (name) => name === "eval" || name.startsWith("eval/");
@@ -15,14 +22,13 @@ const charts = new Map(firstCharts().map((name) => [name, { log: false }]));
 
 function firstCharts() {
   const samples = (run) => run.curves.has("entropy");
-  const others = runs.every(samples) ? [] : ["loss", "accuracy", "eval/loss", "grad_norm"];
   // Where RL has not measured one of the usual ones, its card says so.
-  const usual = [...USUAL.keys()].filter((name) => runs.some(samples) || metricNames.includes(name));
-  return [...usual, ...others.filter((name) => metricNames.includes(name))];
+  const names = [...(runs.every(samples) ? USUAL : TITLES).keys()];
+  return names.filter((name) => metricNames.includes(name) || (USUAL.has(name) && runs.some(samples)));
 }
 
 function chartCard(name, chart) {
-  const [title, unit] = USUAL.get(name) ?? [name, ""];
+  const [title, unit] = TITLES.get(name) ?? [name, ""];
   const button = (text, label, act) => {
     const onclick = () => {
       act();

@@ -66,7 +66,7 @@ function drawTime() {
   const bar = (parts) => {
     const pieces = parts.map(({ title, colour, seconds, share }) => {
       const text = `${duration(seconds)} · ${Math.round(100 * share)}%`;
-      const piece = el("div", seconds / longest > 0.1 && text);
+      const piece = el("div", seconds / longest > 0.12 && text);
       piece.onpointermove = (event) => showTip(event, title, [["A step", text]]);
       piece.onpointerleave = hideTip;
       return styled(piece, { width: `${Math.min(100, (100 * seconds) / longest)}%`, background: colour });
