@@ -50,7 +50,7 @@ def models(cases: Cases, path: Path) -> bool:
             axes.margins(x=0.25)
             axes.set_xticks([])
             _tidy(axes, list(entries) if axes is time else [""] * len(entries))
-        time.set_title(f"{name}: time", loc="left", fontsize=10)
+        time.set_title(f"{name}: time on {cases[name]['machine']['cpu']}", loc="left", fontsize=10)
         memory.set_title("peak memory", loc="left", fontsize=10)
         if limit := cases[name]["limit"]:
             time.axvline(cases[name]["contenders"][limit]["seconds"], color="black", linestyle=":")

@@ -14,30 +14,42 @@ from fastrl.bench.suite import RECIPES
 ROOT = Path(__file__).parents[1]
 
 
+def gather(paths: list[Path]) -> Result:
+    """The cases of several CPUs' files, each with its machine. Of a case in several, the newest counts."""
+    files = [results.read(path) for path in paths]
+    found = [(name, r | {"machine": file["machine"]}) for file in files for name, r in file["cases"].items()]
+    return {"cases": dict(sorted(found, key=lambda case: case[1]["date"]))}
+
+
 def setting(saved: Result) -> str:
     seen: dict[str, set[str]] = {}
-    for result in saved["cases"].values():
+    by_machine: dict[str, list[str]] = {}
+    for case, result in saved["cases"].items():
+        by_machine.setdefault(report.machine_line(result["machine"]), []).append(f"`{case}`")
         for name, version in result["versions"].items():
             seen.setdefault(name, set()).add(version)
     versions = ", ".join(f"{name} {' and '.join(sorted(found))}" for name, found in seen.items())
-    return f"Measured on {report.machine_line(saved['machine'])}.\n\nVersions: {versions}."
+    main, *others = sorted(by_machine, key=lambda line: -len(by_machine[line]))
+    exceptions = "".join(f" Instead on {line}: {', '.join(by_machine[line])}." for line in others)
+    return f"Measured on {main}.{exceptions}\n\nVersions: {versions}."
 
 
 def targets(saved: Result) -> str:
     rows = []
     for target in TARGETS:
         result = saved["cases"].get(target.case)
-        if result and target in targets_of(target.case, saved["machine"]):
-            met, text = target.judge(result)
-            rows.append([f"`{target.case}`", str(target), text, "yes" if met else "**no**"])
+        if result and target in targets_of(target.case, result["machine"]):
+            (met, text), cpu = target.judge(result), result["machine"]["cpu"]
+            rows.append([f"`{target.case}`", str(target), text, "yes" if met else "**no**", cpu])
         else:
-            rows.append([f"`{target.case}`", str(target), "not run", ""])
-    return report.table(("case", "target", "measured", "met"), rows)
+            rows.append([f"`{target.case}`", str(target), "not run", "", ""])
+    return report.table(("case", "target", "measured", "met", "CPU"), rows)
 
 
 def details(saved: Result, *groups: str) -> str:
     sections = [
-        f"### `{name}`\n\n{result['description']}\n\n{report.case_table(result)}"
+        f"### `{name}`\n\n{result['description']}; on {result['machine']['cpu']}\n\n"
+        + report.case_table(result)
         for name, recipe in RECIPES.items()
         if recipe.group in groups and (result := saved["cases"].get(name))
     ]
@@ -80,10 +92,11 @@ def rewrite(page: str, sections: dict[str, str]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results", nargs="?", type=Path, default=ROOT / "bench/results/cpu.json")
+    parser.add_argument("results", nargs="?", type=Path, help="by default, bench/results/cpu*.json")
     parser.add_argument("page", nargs="?", type=Path, default=ROOT / "docs/performance.md")
     options = parser.parse_args()
-    saved, folder = results.read(options.results), options.page.parent / "plots"
+    paths = [options.results] if options.results else sorted(ROOT.glob("bench/results/cpu*.json"))
+    saved, folder = gather(paths), options.page.parent / "plots"
     folder.mkdir(exist_ok=True)
 
     def plot(name: str, caption: str) -> str:

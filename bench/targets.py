@@ -84,6 +84,8 @@ TARGETS = [
     Target("generation-standard", ENGINES, 1.3),
     Target("generation-standard", ("fastrl",), 1.7, subject="fastrl int8", needs="VNNI"),
     Target("generation-512", ENGINES, 1.3),
+    Target("episodes", ("transformers on the history",), 6),
+    Target("episodes", ("transformers with its cache",), 2),
     Target("training-standard", TRL, 4),
     Target("training-standard", TRL, 1 / 0.6, figure="peak_bytes"),
     Target("training-standard", TRL, 2.5, subject="drop-in"),

@@ -50,8 +50,12 @@ def _setup(settings: Settings, prompts: int, samples: int, tokens: int, new: int
     return Workload(*where, vocab, prompts, samples, tokens, new), Weights(body, vocab * width)
 
 
+def _model_name(settings: Settings) -> str:
+    return "a tiny model" if settings.smoke else Path(settings.model or "random weights, SmolLM2-135M").name
+
+
 def _describe(settings: Settings, work: Workload) -> str:
-    name = "a tiny model" if settings.smoke else Path(settings.model or "random weights, SmolLM2-135M").name
+    name = _model_name(settings)
     return (
         f"{name}, float32, {work.prompts} prompts of {work.prompt_tokens} tokens x {work.samples} samples, "
         f"{work.new_tokens} new tokens"

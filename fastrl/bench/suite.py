@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from fastrl.bench import logit_cases, model_cases, paged_cases, pair_cases, token_cases
+from fastrl.bench import logit_cases, model_cases, paged_cases, pair_cases, token_cases, turn_cases
 from fastrl.bench.case import Case, Settings, skip
 
 VOCAB = 151936
@@ -52,6 +52,7 @@ def _recipes() -> dict[str, Recipe]:
         recipes[f"{group}-standard"] = Recipe(group, make, {"length": 128})
         recipes[f"{group}-512"] = Recipe(group, make, {"length": 512})
     recipes["dpo"] = Recipe("training", pair_cases.dpo, {"length": 192})
+    recipes["episodes"] = Recipe("generation", turn_cases.episodes, {})
 
     bases = {
         "logprobs-backward": _sizes(2, 128, 16384),

@@ -89,3 +89,19 @@ def test_a_target_is_held_against_the_fastest_rival_that_agrees():
     assert Target("", ("a",), 2, figure="peak_bytes").judge(result) == (True, "50.0% of a, large")
     assert Target("", ("b",), 0.1).judge(result) == (False, "no figure for b")
     assert {target.case for target in TARGETS} <= suite.RECIPES.keys()
+
+
+@pytest.mark.usefixtures("checkout")
+def test_the_report_names_the_cpu_of_each_case_and_keeps_the_other_cpus_cases(smoke, tmp_path):
+    pytest.importorskip("matplotlib")
+    from bench import report
+
+    saved = json.loads(smoke.read_text())
+    newer = {"gae": saved["cases"]["gae"] | {"date": "9999"}}
+    other = tmp_path / "other.json"
+    other.write_text(json.dumps({"machine": saved["machine"] | {"cpu": "Abacus"}, "cases": newer}))
+    both = report.gather([other, smoke])
+    assert both["cases"].keys() == saved["cases"].keys()
+    assert "Instead on Abacus" in report.setting(both)
+    assert {row.split("`")[1] for row in report.targets(both).splitlines() if "Abacus" in row} == {"gae"}
+    assert report.details(both, "ops").count("on Abacus") == 1

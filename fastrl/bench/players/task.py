@@ -11,14 +11,18 @@ LEARNING_RATE = 1e-6
 MOST_STEPS = 100
 
 
-def prompts(workload: Workload, tokenizer: Any) -> list[str]:
-    """Texts of exactly the workload's length, in random words, for every step. No two start alike."""
+def words(workload: Workload, tokenizer: Any) -> list[str]:
+    """Each is one token, with its leading space."""
     encode = functools.partial(tokenizer.encode, add_special_tokens=False)
     spellings = (f" {tokenizer.decode([i]).strip()}" for i in range(min(workload.vocab, 4000)))
-    words = sorted({word for word in spellings if word[1:].isalpha() and len(encode(word)) == 1})
-    draw = random.Random(0)
-    firsts = draw.sample(words, MOST_STEPS * workload.prompts)
-    texts = [first + "".join(draw.choices(words, k=workload.prompt_tokens - 1)) for first in firsts]
+    return sorted({word for word in spellings if word[1:].isalpha() and len(encode(word)) == 1})
+
+
+def prompts(workload: Workload, tokenizer: Any) -> list[str]:
+    """Texts of exactly the workload's length, in random words, for every step. No two start alike."""
+    draw, known = random.Random(0), words(workload, tokenizer)
+    firsts = draw.sample(known, MOST_STEPS * workload.prompts)
+    texts = [first + "".join(draw.choices(known, k=workload.prompt_tokens - 1)) for first in firsts]
     if {len(tokenizer.encode(text)) for text in texts} != {workload.prompt_tokens}:
         raise RuntimeError(f"this tokenizer does not give prompts of {workload.prompt_tokens} tokens")
     return texts
