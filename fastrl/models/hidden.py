@@ -49,6 +49,8 @@ def _natively(model: Model, batch: PackedBatch) -> Tensor:
         run = cpu_layer if fused else portable_layer
         if layer.gradient_checkpointing and torch.is_grad_enabled():
             run = functools.partial(checkpoint, run, use_reentrant=False)
+        if hasattr(layer, "with_weights"):  # it is sharded, and has them whole only within this call
+            run = functools.partial(layer.with_weights, run)
         x = run(x, layer, shape, tree, window)
     return rms_norm(take(x, batch.target_rows), body.norm.weight, shape.eps)
 

@@ -23,6 +23,11 @@ class Limits:
     workers: int = 64  # resets and steps at once
 
 
+def from_episode(params: SamplingParams, first: int) -> SamplingParams:
+    """With these, the episodes of a batch from number `first` on can be played apart, to the same result."""
+    return params if params.seed is None else replace(params, seed=params.seed + (first << 192))
+
+
 class Arena:
     """There is no barrier: an episode's next turn is submitted as soon as its environment has answered.
 
@@ -71,9 +76,9 @@ class Arena:
         if not goes_on:
             return self._finish(episode)
         # A stream of its own for each turn of each episode, whatever order they arrive in.
-        seed = self._params.seed
+        seed = from_episode(self._params, self._unfinished[episode]).seed
         if seed is not None:
-            seed += (self._unfinished[episode] << 192) + (len(episode.transcript.turns) << 160)
+            seed += len(episode.transcript.turns) << 160
         request = self._engine.submit(episode.transcript.context, replace(self._params, n=1, seed=seed))
         self._speaking[request] = episode
 

@@ -19,6 +19,9 @@ Assessment = dict[str, Any]  # JSON. Under "result", the figures to report; the 
 
 
 class BaseLoop(ABC):
+    sharded = False  # whether several processes each hold a part of the weights
+    torn = False  # whether a step has failed after changing the weights, which then belong to no step
+
     def __init__(self, learner: Updater, tokenizer: Tokenizer) -> None:
         self.learner, self.tokenizer = learner, tokenizer
         self.config: RunSettings = learner.config
@@ -65,6 +68,10 @@ class BaseLoop(ABC):
 
     def save_model(self, folder: Path) -> None:
         save_model(self.learner.model, self.tokenizer, folder)
+
+    def everywhere(self, function: Callable[..., Any], *args: Any) -> list[Any]:
+        """`function(loop, *args)` on the loop of each process of the run."""
+        return [function(self, *args)]
 
     def close(self) -> None:  # noqa: B027
         """Releases whatever runs beside the loop."""

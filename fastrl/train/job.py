@@ -11,16 +11,17 @@ from fastrl.train import checkpoints, run_folder
 from fastrl.train.alarms import Alarms
 from fastrl.train.base_loop import Assessment, BaseLoop
 from fastrl.train.config_files import read_config
+from fastrl.train.distributed import require_one_process
 from fastrl.train.memory import recycling_memory
 from fastrl.train.progress import Display
 from fastrl.train.run_folder import RunFolder
 from fastrl.train.settings.base import RunSettings
 from fastrl.train.sinks import Sinks
-from fastrl.train.stopping import Interrupts, rescue
+from fastrl.train.stopping import Interrupts, rescue, whole_step
 
 FREE_ON_RESUME = {
     *("out", "steps", "save_every", "eval_every", "device", "cache_gib", "micro_batch_tokens"),
-    *("reward_timeout", "env_timeout", "env_workers", "tensorboard", "wandb"),
+    *("reward_timeout", "env_timeout", "env_workers", "fsdp", "tensorboard", "wandb"),
 }
 
 
@@ -31,8 +32,11 @@ def run_job(
     resume: bool,
     quiet: bool,
     by_flags: bool = True,
+    leads_ranks: bool = False,
 ) -> dict[str, Any]:
     """Runs the loop that `build` makes, and returns the summary. `by_flags`: the command can resume it."""
+    if not leads_ranks:
+        require_one_process(f"fastrl {config.command}")
     if resume and config.out is None:
         raise ValueError("--resume needs --out, the folder of the run to continue")
     path = run_folder.new_path() if config.out is None else Path(config.out)
@@ -47,7 +51,8 @@ def run_job(
         start, began = time.perf_counter(), run_folder.is_run(path)
         if began:
             stored = _check_resumable(path, config)
-            if (path / "model").exists() and not checkpoints.saved(path):
+            finished = (path / "model").exists() and (path / "summary.json").is_file()
+            if finished and not checkpoints.saved(path):
                 return _already_finished(path, stored.steps == config.steps, display)
         else:  # now, as `build` may store something that a resumed run should find
             run.cut_logs({})
@@ -57,8 +62,8 @@ def run_job(
         loop = stack.enter_context(contextlib.closing(build(run, display)))
         for line in [*loop.describe(), f"writing to {path}"]:
             display.say(line)
-        if saved := checkpoints.saved(path):
-            before = checkpoints.restore(saved[-1], run, loop)
+        if checkpoints.saved(path):
+            before = checkpoints.restore(run, loop, display.warn)
             display.say(f"resuming after step {loop.steps_done}")
         else:
             if began:
@@ -74,13 +79,17 @@ def run_job(
                 run.replace("model", loop.save_model)
                 after = _assess("after", loop, display)
                 summary = loop.compare(before, after) | {"before": before["result"], "after": after["result"]}
+                summary |= {
+                    "steps": loop.steps_done,
+                    "seconds": time.perf_counter() - start,
+                    "out": str(path),
+                }
+                run.write_summary(summary)
             except BaseException as error:
                 if loop.steps_done:
                     display.activity("saving the run")
                     error.add_note(rescue(error, run, loop, before, by_flags))
                 raise
-        summary |= {"steps": loop.steps_done, "seconds": time.perf_counter() - start, "out": str(path)}
-        run.write_summary(summary)
         sinks.summarise(summary)
         display.end(summary)
     return summary
@@ -95,11 +104,15 @@ def _run_steps(
         display.activity("training", loop.steps_done, steps)
         samples = loop.sample()
         with interrupts.held():
-            metrics, trajectories = loop.learn(samples)
-            display.step(metrics, steps)
-            for warning in alarms.check(metrics, trajectories):
-                display.warn(warning)
+            skipped = loop.learner.skipped
+            with whole_step(loop):
+                metrics, trajectories = loop.learn(samples)
             try:
+                if loop.learner.skipped > skipped:
+                    metrics["skipped_updates"] = loop.learner.skipped - skipped
+                display.step(metrics, steps)
+                for warning in alarms.check(metrics, trajectories):
+                    display.warn(warning)
                 if eval_every and loop.steps_done % eval_every == 0:
                     now = _assess(f"step {loop.steps_done}", loop, display)
                     metrics["eval"] = loop.compare(before, now)["eval_after"]
@@ -130,12 +143,11 @@ def _check_resumable(path: Path, config: RunSettings) -> RunSettings:
 
 
 def _already_finished(path: Path, same_length: bool, display: Display) -> dict[str, Any]:
-    file = path / "summary.json"
-    if not (same_length and file.is_file()):
+    if not same_length:
         raise ValueError(
             f"{path} has finished and kept no checkpoint: start a new run with --model {path / 'model'}"
         )
-    summary: dict[str, Any] = json.loads(file.read_text("utf-8"))
+    summary: dict[str, Any] = json.loads((path / "summary.json").read_text("utf-8"))
     del summary["format_version"]
     display.end(summary)
     return summary

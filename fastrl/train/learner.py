@@ -1,5 +1,6 @@
 """Updates the policy from a batch of trajectories."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,7 +16,7 @@ from fastrl.algorithms.experience import Experience
 from fastrl.models.loading import Model
 from fastrl.models.value_head import ValueHead
 from fastrl.ops._reduction import denominator
-from fastrl.train.updater import Metrics, RejectedUpdate, Spare, Updater
+from fastrl.train.updater import Metrics, Spare, Updater
 from fastrl.types import PackedBatch, Trajectory, Turn
 
 if TYPE_CHECKING:  # bench/gpu.py trains where there is no pydantic
@@ -52,18 +53,16 @@ class Learner(Updater):
         kept = (mask if needs_all else self.advantages).any(1).nonzero().flatten()
         batches = self.pack([trajectories[i] for i in kept.tolist()])
         columns = {name: column[kept] for name, column in columns.items()}
+        normalizers["tokens"] = int(mask[kept].sum())
 
         old_logprobs: dict[int, Tensor] = {}
-        for epoch in range(config.epochs if batches else 0):
-            try:
-                metrics |= self.descend(
-                    lambda: self._backward(batches, columns, old_logprobs, normalizers), spare
-                )
-            except RejectedUpdate as error:
-                if epoch:  # the earlier epochs have moved the weights, so they belong to no step
-                    raise FloatingPointError(f"in epoch {epoch + 1}, {error}") from None
-                raise
-        if config.kl_target and (kl := metrics["episode_kl"]) is not None:
+        for _ in range(config.epochs if batches else 0):
+            metrics |= self.descend(
+                lambda: self._backward(batches, columns, old_logprobs, normalizers), spare
+            )
+            if self.skipped_in_a_row:  # the next epoch would find the same gradient
+                break
+        if config.kl_target and (kl := metrics["episode_kl"]) is not None and math.isfinite(kl):
             error_share = min(max(kl / config.kl_target - 1, -0.2), 0.2)
             self.kl_coef *= 1 + error_share * min(1.0, int(mask.any(1).sum()) / config.kl_horizon)
         return metrics | {"trained_tokens": sum(len(batch.tokens) for batch in batches)}
@@ -112,7 +111,7 @@ class Learner(Updater):
     ) -> dict[str, float]:
         config, algorithm = self.config, self.algorithm
         totals: dict[str, Any] = defaultdict(float)
-        tokens = sum(int((batch.layout >= 0).sum()) for batch in batches)
+        tokens = normalizers["tokens"]
         for index, batch in enumerate(batches):
             mask = batch.layout >= 0
             part = {name: x[batch.members, : mask.shape[1]].to(self.device) for name, x in columns.items()}
@@ -141,7 +140,7 @@ class Learner(Updater):
                 )
                 loss = loss + config.value_coef * error.loss
                 totals["value_loss"] += error.loss.detach()
-            loss.backward()
+            self.backward(loss)
             share = mask.sum() / tokens
             totals["loss"] += loss.detach()
             totals["clip_fraction"] += result.clip_fraction * share

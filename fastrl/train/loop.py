@@ -88,9 +88,7 @@ class Loop(BaseLoop):
 
     def learn(self, samples: Samples) -> tuple[Metrics, list[Trajectory]]:
         start = time.perf_counter()
-        with self.collector.engine._training(self.learner.model) as spare:
-            update_metrics = self.learner.update(samples.batch, spare)
-        return_freed_memory()
+        update_metrics = self._update(samples.batch)
         self.steps_done += 1
         self.problems_used += len(groups_of(samples.sampled))
 
@@ -98,6 +96,15 @@ class Loop(BaseLoop):
         metrics["step_seconds"] = samples.seconds + time.perf_counter() - start
         advantages = dict(zip(map(id, samples.batch), self.learner.advantages.tolist(), strict=True))
         return metrics, [_with_advantages(t, advantages.get(id(t), [])) for t in samples.sampled]
+
+    def _update(self, batch: list[Trajectory]) -> Metrics:
+        with self.collector.engine._training(self.learner.model) as spare:
+            metrics = self.learner.update(batch, spare)
+        return_freed_memory()
+        return metrics
+
+    def _refresh_engine(self) -> None:
+        self.collector.engine.update_weights(self.learner.model.named_parameters())
 
     def problem(self, number: int) -> Problem:
         """The run's `number`th."""
@@ -138,7 +145,7 @@ class Loop(BaseLoop):
     def restore(self, state: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
         if state["prompts"] != self._fingerprint():  # held-out prompts may have been trained on
             raise ValueError(f"the prompts in {self.config.data} have changed since")
-        self.collector.engine.update_weights(self.learner.model.named_parameters())
+        self._refresh_engine()
         self.collector.engine.version, self.problems_used = state["policy_version"], state["problems_used"]
         self.learner.kl_coef = state.get("kl_coef", self.config.kl_coef)
 

@@ -20,6 +20,7 @@ from fastrl.train.settings.base import RunSettings
 from fastrl.types import Trajectory
 
 LOGS = ("metrics.jsonl", "episodes.jsonl")
+DRAFT, OLD = "draft", "old"  # how the hidden names end that a file has before and after its own
 
 
 def new_path() -> Path:
@@ -50,10 +51,12 @@ def claim(path: Path, resume: bool) -> Iterator["RunFolder"]:
     check_writable(path)
     with _locked(path):
         # A folder that never began may be resumed, so that one command can both start and restart a job.
-        empty = not any(path.iterdir())
+        empty = all(map(_is_blank, path.iterdir()))
         if not empty and not (resume and is_run(path)):
             advice = ", or pass --resume" if is_run(path) else ""
             raise FileExistsError(f"{path} exists and is not empty: choose another --out{advice}")
+        _tidy(path)
+        _tidy(path / "checkpoints")
         run = RunFolder(path)
         try:
             yield run
@@ -65,6 +68,22 @@ def claim(path: Path, resume: bool) -> Iterator["RunFolder"]:
                     for folder in created:
                         folder.rmdir()
             raise
+
+
+def _is_blank(entry: Path) -> bool:
+    """Whether a run that was killed before it had its config.toml may have left this."""
+    if entry.name in LOGS:
+        return entry.is_file() and not entry.stat().st_size
+    return entry == _hidden(entry.with_name("config.toml"), DRAFT)
+
+
+def _tidy(folder: Path) -> None:
+    """Undoes what a kill left of `RunFolder.replace`."""
+    for old in folder.glob(f".?*.{OLD}"):
+        if old.is_dir() and not (final := old.with_name(old.stem[1:])).exists():
+            old.rename(final)
+    for leftover in [*folder.glob(f".?*.{DRAFT}"), *filter(Path.is_dir, folder.glob(f".?*.{OLD}"))]:
+        _remove(leftover)
 
 
 @contextlib.contextmanager
@@ -88,6 +107,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.log_sizes = dict.fromkeys(LOGS, 0)  # in bytes, up to the last step that was logged in full
+        self._unwritten = dict.fromkeys(LOGS, b"")
 
     def write_config(self, config: RunSettings) -> None:
         self.replace("config.toml", lambda file: file.write_text(to_toml(config), "utf-8"))
@@ -98,11 +118,27 @@ class RunFolder:
 
     def log(self, metrics: Mapping[str, Any], trajectories: Iterable[Trajectory]) -> None:
         _remove(self.path / "summary.json")  # of a finished run that is now going further
-        append_lines(
-            self.path / "episodes.jsonl", ({"step": metrics["step"], **episode(t)} for t in trajectories)
-        )
-        append_lines(self.path / "metrics.jsonl", [metrics])
-        self.log_sizes = {name: (self.path / name).stat().st_size for name in LOGS}
+        episodes = _lines({"step": metrics["step"], **episode(t)} for t in trajectories)
+        for name, text in zip(LOGS, (_lines([metrics]), episodes), strict=True):
+            self._unwritten[name] += text.encode()
+        self.flush_logs()
+
+    def flush_logs(self, durably: bool = False) -> None:
+        """A step is in both logs or in neither. One that did not fit is written by the next call."""
+        try:
+            for name in reversed(LOGS):  # whoever reads a step's metrics will find its episodes
+                with open(self.path / name, "ab") as file:
+                    file.write(self._unwritten[name])
+                if durably:
+                    _sync(self.path / name)
+        except BaseException as error:
+            with contextlib.suppress(OSError):
+                self.cut_logs(self.log_sizes)
+            if isinstance(error, OSError):
+                raise OSError(f"cannot write {self.path / name}: {error}") from error
+            raise
+        sizes = {name: (self.path / name).stat().st_size for name in LOGS}
+        self.log_sizes, self._unwritten = sizes, dict.fromkeys(LOGS, b"")
 
     def cut_logs(self, sizes: Mapping[str, int]) -> None:
         """Back to where they stood at a checkpoint: the steps after it will be logged again."""
@@ -113,23 +149,47 @@ class RunFolder:
     def replace(self, name: str, write: Callable[[Path], object]) -> None:
         """Writes a file or folder under another name first, so that it is never seen half written."""
         final = self.path / name
-        draft, old = (final.with_name(f".{final.name}.{suffix}") for suffix in ("draft", "old"))
-        final.parent.mkdir(exist_ok=True)
+        # In a folder of its own, which also takes any temporary files that `write` makes beside it.
+        draft, old = _hidden(final, DRAFT) / final.name, _hidden(final, OLD)
         try:
-            _remove(draft)
+            _remove(draft.parent)
+            draft.parent.mkdir(parents=True)
             write(draft)
-            for file in draft.iterdir() if draft.is_dir() else [draft]:
-                with open(file, "rb") as written:
-                    os.fsync(written.fileno())
+            for written in [*draft.rglob("*"), draft]:
+                _sync(written)
             if final.is_dir():
                 _remove(old)
                 final.rename(old)
             draft.replace(final)
+            _sync(final.parent)
             _remove(old)
         except (OSError, SafetensorError) as error:
             raise OSError(f"cannot write {final}: {error}") from error
         finally:
-            _remove(draft)
+            if old.is_dir() and not final.exists():
+                old.rename(final)
+            _remove(draft.parent)
+
+
+def discard(path: Path) -> None:
+    """Removes a file or folder, which is never seen half gone."""
+    _remove(_hidden(path, DRAFT))
+    _remove(path.rename(_hidden(path, DRAFT)))
+
+
+def _hidden(path: Path, suffix: str) -> Path:
+    return path.with_name(f".{path.name}.{suffix}")
+
+
+def _sync(path: Path) -> None:
+    handle = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(handle)
+    except OSError:
+        if not path.is_dir():  # some file systems cannot sync a folder
+            raise
+    finally:
+        os.close(handle)
 
 
 def _remove(path: Path) -> None:
@@ -154,7 +214,11 @@ def episode(trajectory: Trajectory) -> dict[str, Any]:
 
 def append_lines(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
     with open(path, "a", encoding="utf-8") as file:
-        file.write("".join(json.dumps(_plain(record)) + "\n" for record in records))
+        file.write(_lines(records))
+
+
+def _lines(records: Iterable[Mapping[str, Any]]) -> str:
+    return "".join(json.dumps(_plain(record)) + "\n" for record in records)
 
 
 def _plain(value: Any) -> Any:

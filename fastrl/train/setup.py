@@ -66,13 +66,14 @@ def sampling_params(config: SamplingSettings, samples: int = 1, temperature: flo
     return SamplingParams(n=samples, temperature=temperature, **shared)
 
 
-def load_policy(config: TrainConfig, task: Task) -> tuple[Model, Collector, bool]:
+def load_policy(config: TrainConfig, task: Task, on_cpu: bool = False) -> tuple[Model, Collector, bool]:
     """The model to train, a collector on it, and whether the learner should compute in bfloat16."""
     if config.top_k or config.top_p < 1:
         message = "top_k and top_p make the policy that samples differ from the one that is trained"
         warnings.warn(f"fastrl: {message}", RuntimeWarning, stacklevel=2)
     device = resolve_device(config.device)
-    model = load_model(config.model, torch.float32).to(device)  # a step of 1e-6 would vanish in bfloat16
+    model = load_model(config.model, torch.float32)  # a step of 1e-6 would vanish in bfloat16
+    model.to("cpu" if on_cpu else device)
     collector = make_collector(config, model, task.scorer, task.make_env)
     check_prompts(collector, [*task.problems, *task.held_out])
     return model, collector, device.type == "cuda" and collector.engine.dtype == torch.bfloat16

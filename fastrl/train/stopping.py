@@ -35,7 +35,7 @@ class Interrupts:
             signal.signal(number, handler)
 
     def _handle(self, number: int, _: object) -> None:
-        stop = KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
+        stop = _stop(number)
         if not self._holding or self._waiting:  # whoever asks twice does not want to wait
             raise stop
         self._waiting = stop
@@ -52,29 +52,69 @@ class Interrupts:
             raise self._waiting
 
 
+class HeldSignals(Interrupts):
+    """The other way round, for a process that must stay in step with others: signals wait for `allowed`."""
+
+    def __init__(self) -> None:
+        super().__init__(lambda: None)
+
+    def __enter__(self) -> Self:
+        self._holding, self._waiting = True, None
+        return super().__enter__()
+
+    def _handle(self, number: int, _: object) -> None:
+        self._waiting = self._waiting or _stop(number)  # a launcher and a scheduler may both send one
+        if not self._holding:
+            self._holding = True
+            raise self._waiting
+
+    @contextlib.contextmanager
+    def allowed(self) -> Iterator[None]:
+        try:
+            self._holding = False
+            if self._waiting:
+                raise self._waiting
+            yield
+        finally:
+            self._holding = True
+
+
+def _stop(number: int) -> BaseException:
+    return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
+
+
+@contextlib.contextmanager
+def whole_step(loop: BaseLoop) -> Iterator[None]:
+    """Notes a step that fails once it has changed the weights or been counted: none can resume there."""
+    before = loop.learner.applied, loop.steps_done
+    try:
+        yield
+    except BaseException:
+        loop.torn = (loop.learner.applied, loop.steps_done) != before
+        raise
+
+
 def rescue(error: BaseException, run: RunFolder, loop: BaseLoop, baseline: Assessment, by_flags: bool) -> str:
     """Saves the run that `error` stopped, and says what is where. `by_flags`: the command can resume it."""
-    stopped = f"Stopped after step {loop.steps_done} of {loop.steps}."
-    command = f"fastrl {loop.config.command} --out {shlex.quote(str(run.path))} --resume"
+    stopped, name = f"Stopped after step {loop.steps_done} of {loop.steps}.", loop.config.command
+    go_on = f"To go on: call {name}() again with this folder as out, and resume=True"
+    if by_flags:
+        go_on = f"To go on: fastrl {name} --out {shlex.quote(str(run.path))} --resume"
     if isinstance(error, FloatingPointError) and not isinstance(error, RejectedUpdate):
         # They are not worth saving, and a checkpoint of this step has them too.
-        outcome = "The weights have diverged; try a lower learning rate."
-    else:
+        earlier = [
+            path for path in checkpoints.saved(run.path) if checkpoints.step_of(path) < loop.steps_done
+        ]
+        where = f" The last checkpoint before this step is {earlier[-1]}." if earlier else ""
+        return f"{stopped} The weights have diverged; try a lower learning rate.{where}"
+    outcome = "A step was left half done, so the weights are not saved."
+    if not loop.torn:
         try:
             checkpoints.save(run, loop, baseline)
             run.replace("model", loop.save_model)
         except Exception as failure:  # the first error is the one to raise
             outcome = f"Saving failed: {failure}."
         else:
-            how = (
-                command
-                if by_flags
-                else f"call {loop.config.command}() again with this folder as out, and resume=True"
-            )
-            return f"{stopped} The weights so far are in {run.path / 'model'}. To go on: {how}"
-    earlier = [
-        path for path in checkpoints.saved(run.path) if path < run.path / checkpoints.name_at(loop.steps_done)
-    ]
-    return f"{stopped} {outcome}" + (
-        f" The last checkpoint before this step is {earlier[-1]}." if earlier else ""
-    )
+            return f"{stopped} The weights so far are in {run.path / 'model'}. {go_on}"
+    kept = checkpoints.saved(run.path)
+    return f"{stopped} {outcome}" + (f" The last checkpoint is {kept[-1]}. {go_on}" if kept else "")

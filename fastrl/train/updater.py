@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -22,16 +23,18 @@ if TYPE_CHECKING:  # bench/gpu.py trains where there is no pydantic
 
 Metrics = dict[str, float | None]
 Spare = Callable[[], Sequence[Tensor]]  # lends memory for the gradients; called only if weights will change
+MOST_SKIPS = 10  # in a row
 
 
 class RejectedUpdate(FloatingPointError):
-    """The gradient was not finite, so it never reached the weights."""
+    """Too many gradients in a row were not finite. None of them reached the weights."""
 
 
 class Updater:
     """A model, perhaps a head on it, and their optimiser. A subclass adds a loss."""
 
     temperature = 1.0
+    applied = skipped = skipped_in_a_row = 0  # updates, since this was made
 
     def __init__(
         self,
@@ -81,6 +84,9 @@ class Updater:
         ):
             return packed_logprobs(model, batch, self.temperature, into_grad=True, value_head=head)
 
+    def backward(self, loss: Tensor) -> None:
+        loss.backward()
+
     @torch.no_grad()
     def measure(
         self, trajectories: Sequence[Trajectory], width: int, reference: bool = False, values: bool = False
@@ -100,14 +106,26 @@ class Updater:
         finally:
             self.optimizer.zero_grad()
 
+    def _gradient_norm(self) -> Tensor:
+        return torch.nn.utils.get_total_norm([p.grad for p in self.parameters if p.grad is not None])
+
     def _step(self) -> float:
-        norm = torch.nn.utils.get_total_norm([p.grad for p in self.parameters if p.grad is not None])
+        norm = self._gradient_norm()
         if not norm.isfinite():
-            raise RejectedUpdate(
-                f"the gradient's norm is {norm.item()}, so this update was not applied: "
-                "check the size of the rewards and the learning rate"
-            )
+            self._skip(norm.item())
+            return norm.item()
+        self.applied, self.skipped_in_a_row = self.applied + 1, 0
         # The fused step divides by this as it goes, which clips without another pass over the gradients.
         self.optimizer.grad_scale = (norm / self.config.max_grad_norm).clamp(min=1)  # type: ignore[attr-defined]
         self.optimizer.step()
         return norm.item()
+
+    def _skip(self, norm: float) -> None:
+        self.skipped, self.skipped_in_a_row = self.skipped + 1, self.skipped_in_a_row + 1
+        if self.skipped_in_a_row >= MOST_SKIPS:
+            raise RejectedUpdate(
+                f"{self.skipped_in_a_row} gradients in a row were not finite, and so not applied: "
+                "check the size of the rewards and the learning rate"
+            )
+        message = f"the gradient's norm is {norm}, so this update is skipped ({self.skipped} so far)"
+        warnings.warn(f"fastrl: {message}", RuntimeWarning, stacklevel=4)

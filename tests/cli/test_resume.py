@@ -1,3 +1,5 @@
+import json
+import shutil
 import signal
 from pathlib import Path
 
@@ -53,7 +55,6 @@ def test_steps_logged_after_the_last_checkpoint_are_not_doubled(train, outcome, 
     [
         ("1 / 0", 1, "toy raised ZeroDivisionError"),
         ("[float('nan')] * 16", 1, "toy returned nan"),
-        ("[3e38, -3e38] * 8", 1, "not applied"),
         ("signal.raise_signal(signal.SIGINT)", 130, "interrupted"),
     ],
 )
@@ -139,9 +140,124 @@ def test_what_cannot_be_resumed_is_refused(train, fastrl, outcome):
     Path("data.jsonl").write_text(data.replace("?", "!"))
     assert train("--resume").failed_with("prompts in data.jsonl have changed")
     Path("data.jsonl").write_text(data)
-    Path("run/checkpoints/step-00000002.safetensors").write_bytes(b"cut short")
-    assert train("--resume").failed_with("step-00000002", "the one before")
+    for path in checkpoints.saved(Path("run")):
+        path.write_bytes(b"cut short")
+    assert train("--resume").failed_with("step-00000002.safetensors is damaged", "move the checkpoints away")
     assert outcome("run") == before
+
+
+def flip(data, index):
+    return data[:index] + bytes([data[index] ^ 1]) + data[index:][1:]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: b"",
+        lambda data: data[:-1],
+        lambda data: flip(data, len(data) // 2),
+        lambda data: flip(data, -1),
+        lambda data: data.replace(rb"problems_used\": 12", rb"problems_used\": 13"),
+        lambda data: data.replace(b'"step/', b'"stop/', 1),
+    ],
+)
+def test_a_damaged_checkpoint_is_passed_over(train, outcome, damage):
+    train("--out whole")
+    train("--steps 3 --save-every 1")
+    newest = checkpoints.saved(Path("run"))[-1]
+    newest.write_bytes(damage(newest.read_bytes()))
+    said = train("--resume").out
+    assert all(text in said for text in (f"{newest} is damaged", "resuming after step 2"))
+    assert outcome("run") == outcome("whole")
+    assert [checkpoints.step_of(path) for path in checkpoints.saved(Path("run"))] == [3, 4]
+    assert Path(f"{newest}.damaged").exists()
+
+
+def test_a_checkpoint_of_a_later_format_is_not_taken_for_damaged(train, monkeypatch):
+    train("--steps 1 --save-every 1")
+    with monkeypatch.context() as patch:
+        patch.setattr(checkpoints, "FORMAT_VERSION", 2)
+        patch.setattr(checkpoints, "_verified", lambda path, text, _: json.loads(text))
+        train("--steps 2 --resume")
+    assert train("--resume").failed_with("step-00000002", "needs a newer fastrl")
+
+
+def test_a_model_with_no_summary_and_no_checkpoint_is_trained_again(train, outcome):
+    train()
+    whole = outcome("run")
+    Path("run/summary.json").unlink()  # as a kill in the last evaluation leaves it
+    assert "starting again" in train("--resume").out
+    assert outcome("run") == whole
+
+
+def test_a_model_that_was_being_replaced_is_put_back(train, outcome):
+    train()
+    whole = outcome("run")
+    Path("run/model").rename("run/.model.old")
+    Path("run/.model.draft/model").mkdir(parents=True)
+    assert train("--resume").status == 0
+    assert (outcome("run"), [*Path("run").glob(".*")]) == (whole, [])
+
+
+@pytest.mark.parametrize("flags", ["", "--resume"])
+@pytest.mark.parametrize("name", ["metrics.jsonl", "config.toml", ".notes.draft", "model/weights"])
+def test_a_folder_that_is_not_a_run_is_left_alone(train, name, flags):
+    Path("run", name).parent.mkdir(parents=True)
+    Path("run", name).write_text("seed = 1")
+    assert train(flags).failed_with("is not empty")
+    assert {path: path.read_text() for path in Path("run").rglob("*") if path.is_file()} == {
+        Path("run", name): "seed = 1"
+    }
+
+
+@pytest.mark.filterwarnings("default:fastrl")
+def test_a_gradient_that_is_not_finite_skips_its_step(train, read, outcome):
+    Path("fault").write_text("2 [1] * 16")  # no update either
+    train("--epochs 2 --out idle")
+    Path("fault").write_text("2 [3e38, -3e38] * 8")
+    result = train("--epochs 2")
+    assert (result.status, result.err.count("this update is skipped")) == (0, 1)
+    assert [line.get("skipped_updates") for line in read("run/metrics.jsonl")] == [None, 1, None, None]
+    assert outcome("run")[-1] == outcome("idle")[-1]
+
+
+@pytest.mark.filterwarnings("ignore:fastrl")
+def test_ten_skips_in_a_row_stop_the_run(train, read):
+    Path("huge.py").write_text(
+        "def huge(trainer_state): return [1, 0] * 8 if trainer_state.global_step == 5 else [3e38, -3e38] * 8"
+    )
+    result = train("--steps 20 --eval-size 0", reward="huge.py:huge")
+    assert (result.status, len(read("run/metrics.jsonl"))) == (1, 15)
+    assert all(text in result.err for text in ("10 gradients in a row", "weights so far are in run/model"))
+
+
+def test_half_an_update_is_not_saved(train, outcome, monkeypatch):
+    train("--epochs 2 --out whole")
+    train("--epochs 2 --steps 1 --save-every 1")
+    step = Learner._step
+
+    def failing(self):
+        if self.applied == 3:  # the second epoch of step 3
+            raise MemoryError
+        return step(self)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Learner, "_step", failing)
+        assert "half done" in train("--epochs 2 --resume").err
+    assert "resuming after step 2" in train("--epochs 2 --resume").out
+    assert outcome("run") == outcome("whole")
+
+
+def test_a_run_of_the_first_release_goes_on_as_it_would_have_there(fastrl, read):
+    """Version 0.1.0 made run/, and after-4-steps.safetensors by the same command with --steps 4."""
+    shutil.copytree(Path(__file__).parents[1] / "crashes/first_release", ".", dirs_exist_ok=True)
+    logged = Path("run/episodes.jsonl").read_text()
+    result = fastrl("train --out run --resume --steps 4")
+    assert (result.status, result.err, "resuming after step 2" in result.out) == (0, "", True)
+    assert Path("run/episodes.jsonl").read_text().startswith(logged)
+    assert [line["step"] for line in read("run/metrics.jsonl")] == [1, 2, 3, 4]
+    weights, expected = load_file("run/model/model.safetensors"), load_file("after-4-steps.safetensors")
+    torch.testing.assert_close(weights, expected, atol=1e-4, rtol=0)  # a step moves them by 1e-2
 
 
 FORMAT_1_CONFIG = """format_version = 1

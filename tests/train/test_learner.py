@@ -209,7 +209,7 @@ def test_a_stop_token_that_is_also_the_padding_is_trained():
 def test_a_gradient_that_overflows_never_reaches_the_weights(huge):
     learner = make_learner(tiny.model())
     batch = as_sampled(learner.model, episodes([[huge, -1e38, 0, 0], *REWARDS[1:]]))
-    with pytest.raises(FloatingPointError, match="not applied"):
+    with pytest.warns(RuntimeWarning, match="this update is skipped"):
         learner.update(batch)
     torch.testing.assert_close(learner.model.state_dict(), tiny.model().state_dict(), atol=0, rtol=0)
     assert not learner.optimizer.state
