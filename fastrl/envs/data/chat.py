@@ -8,7 +8,7 @@ from typing import Any
 from fastrl.envs.data.tables import check_depth
 from fastrl.types import Message
 
-_SERIALISED = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|from)["']""")
+_SERIALISED = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|from["']: ?["'](?:human|gpt|system))["']""")
 _ROLES = {
     "human": "user",
     "gpt": "assistant",
@@ -52,8 +52,14 @@ def parse_list(source: str, text: str, what: str = "the chat messages") -> Any:
 
 
 def _message(where: str, item: Any) -> Message:
-    if isinstance(item, dict) and "role" not in item and isinstance(item.get("from"), str):  # ShareGPT
-        item = {"role": _ROLES.get(item["from"].strip().lower(), item["from"]), "content": item.get("value")}
+    if (
+        isinstance(item, dict)
+        and "role" not in item
+        and "value" in item
+        and isinstance(item.get("from"), str)
+    ):
+        # ShareGPT's spelling
+        item = {"role": _ROLES.get(item["from"].strip().lower(), item["from"]), "content": item["value"]}
     if not isinstance(item, dict) or not isinstance(item.get("role"), str) or not item["role"].strip():
         raise ValueError(f'{where} must look like {{"role": "user", "content": "..."}}, not {item!r:.60}')
     content = item.get("content")

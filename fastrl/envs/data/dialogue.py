@@ -13,6 +13,7 @@ from fastrl.rewards.answers import Answer, as_messages, text_of
 from fastrl.types import Message, Prompt
 
 Cells = dict[str, Any]
+_ONE_REPLY = re.compile(r"""\s*\{\s*["'](?:role|from)["']: ?["'](?:assistant|gpt)["']""")  # in a CSV cell
 _SPEAKERS = {"Human": "user", "Assistant": "assistant", "System": "system"}
 
 
@@ -28,6 +29,8 @@ def as_part(source: str, cell: Any) -> Answer:
     """Text or messages."""
     if isinstance(cell, dict):
         cell = [cell]
+    elif isinstance(cell, str) and _ONE_REPLY.match(cell):
+        cell = f"[{cell}]"
     if is_chat(cell):
         return read_messages(source, cell)
     if is_blank(cell):

@@ -73,6 +73,8 @@ class Examples:
         return {"left_out": listed(LEFT_OUT), "changed": listed(CHANGED)}
 
     def describe(self) -> Iterator[str]:
+        if self.running_text and self.kept:
+            yield "no prompt column, so answers are read as whole texts; --prompt-column names one"
         for outcome, reasons in (("left out", LEFT_OUT), ("changed", CHANGED)):
             for reason, meaning in reasons.items():
                 if rows := self.rows(reason):

@@ -86,7 +86,7 @@ def _parquet_rows(path: Path) -> Iterator[tuple[str, Any]]:
             rows = (row for batch in file.iter_batches() for row in batch.to_pylist())
             for number, row in enumerate(rows, 1):
                 yield f"{path.name}, row {number}", row
-    except pyarrow.ArrowException as error:
+    except (pyarrow.ArrowException, UnicodeDecodeError, OverflowError) as error:
         raise ValueError(f"{path.name}: not a readable Parquet file: {error}") from error
 
 

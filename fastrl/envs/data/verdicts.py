@@ -1,6 +1,7 @@
 """The ways in which a row says which of its answers is better."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -137,6 +138,8 @@ def _sign(name: str) -> int:
 
 
 def _number(source: str, cell: Any) -> float:
+    if isinstance(cell, str) and re.fullmatch(r"-?\d+,(?!\d{3}$)\d+", cell):  # 2,5; 1,250 could be either
+        cell = cell.replace(",", ".")
     try:
         if math.isfinite(number := float(cell)):
             return number

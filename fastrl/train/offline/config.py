@@ -58,6 +58,8 @@ class RewardConfig(PreferenceSettings):
 
     learning_rate: float = Field(default=3e-5, ge=0, le=1)
     """AdamW's, constant."""
+    head_learning_rate: float = Field(default=5e-4, ge=0, le=1)
+    """Of the last layer, which starts at 0 and so has further to go."""
     center_coef: float = Field(default=0.01, ge=0)
     """The weight of a penalty on the squared sum of a pair's scores, which keeps them near 0."""
     lora_rank: int = Field(default=0, ge=0, le=0)

@@ -33,6 +33,9 @@ class RewardLearner(Updater):
     def __init__(self, classifier: Model, config: RewardConfig, autocast: bool = False) -> None:
         super().__init__(classifier, config, autocast)
         self._output = last_layer(classifier)[1]
+        head, body = [*self._output.parameters()], self.optimizer.param_groups[0]
+        body["params"] = [p for p in body["params"] if all(p is not of_head for of_head in head)]
+        self.optimizer.add_param_group({"params": head, "lr": config.head_learning_rate})
         self._decoder = packable(classifier) if is_decoder(classifier) else None
 
     def update(self, rankings: Sequence[Ranking]) -> Metrics:
