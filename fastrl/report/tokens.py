@@ -19,7 +19,8 @@ def find_tokenizer(run: Path, model: str) -> Tokenizer | None:
     from huggingface_hub import try_to_load_from_cache
 
     with contextlib.suppress(Exception):
-        return Tokenizer.from_file(try_to_load_from_cache(model, "tokenizer.json"))
+        if isinstance(file := try_to_load_from_cache(model, "tokenizer.json"), str):
+            return Tokenizer.from_file(file)
     return None
 
 

@@ -70,7 +70,7 @@ function drawChart(box, lines, { log, format, onHover, onPick }) {
       .filter((step) => step <= lastStep)
       .map((step) => shape("text", { class: "step", x: x(step), y: height - 6 }, figure(step))),
     lines.map((line) => line.trend !== line.y && path(line, line.y, "raw")),
-    lines.map((line) => path(line, line.trend, "trend")),
+    lines.map((line) => path(line, line.trend, line.x.length > 2 ? "trend" : "trend ends")),
     lines.map((line) => line.x.length <= 15 && points(line, line.trend).map((at) => circle(line, at, 3))),
     cursor,
   );

@@ -32,7 +32,10 @@ function heldOut(run) {
 }
 
 function drawSummary(onToggle) {
-  const setting = (run, ...names) => names.map((name) => run.settings.get(name)).find(Boolean);
+  const setting = (run, ...names) => {
+    const title = names.map((name) => run.settings.get(name)).find(Boolean);
+    return title && Object.assign(el("span", title.length > 36 ? title.replace(/.*\/(?=.)/, "…/") : title), { title });
+  };
   const toggle = (run) => {
     const onchange = () => {
       run.visible = !run.visible;
