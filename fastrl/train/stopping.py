@@ -13,6 +13,10 @@ from fastrl.train.run_folder import RunFolder
 from fastrl.train.updater import RejectedUpdate
 
 
+class Terminated(KeyboardInterrupt):
+    """SIGTERM or SIGHUP on its way out. A SystemExit would be taken for a fault of whatever user code ran."""
+
+
 class Interrupts:
     """Makes exceptions of Ctrl-C, SIGTERM and SIGHUP, and holds one back while an update is half done."""
 
@@ -30,9 +34,13 @@ class Interrupts:
                     self._replaced[number] = signal.signal(number, self._handle)
         return self
 
-    def __exit__(self, *_: object) -> None:
-        for number, handler in self._replaced.items():
-            signal.signal(number, handler)
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        while self._replaced:
+            signal.signal(*self._replaced.popitem())
+        if isinstance(error, Terminated):
+            stop = SystemExit(*error.args)
+            stop.__notes__ = getattr(error, "__notes__", [])
+            raise stop from None
 
     def _handle(self, number: int, _: object) -> None:
         stop = _stop(number)
@@ -80,7 +88,7 @@ class HeldSignals(Interrupts):
 
 
 def _stop(number: int) -> BaseException:
-    return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
+    return KeyboardInterrupt() if number == signal.SIGINT else Terminated(128 + number)
 
 
 @contextlib.contextmanager

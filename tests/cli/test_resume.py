@@ -94,6 +94,18 @@ def test_a_signal_during_an_update_waits_for_it(train, outcome, monkeypatch, num
     assert outcome("run") == outcome("whole")
 
 
+def test_sigterm_inside_an_environment_is_not_taken_for_its_fault(fastrl, model):
+    Path("dying.py").write_text(
+        "import itertools, signal\nfrom fastrl.envs import Env\ncalls = itertools.count()\n"
+        "class Dying(Env):\n    inline = True\n    def reset(self, seed=None): return 'go', {}\n"
+        "    def step(self, action):\n"
+        "        return '', 1.0, next(calls) != 5 or signal.raise_signal(signal.SIGTERM), False, {}\n"
+    )
+    small = "--prompts-per-step 2 --group-size 2 --max-tokens 1 --eval-size 0 --steps 3"
+    result = fastrl(f"train --model {model} --env dying.py:Dying {small} --out run")
+    assert (result.status, result.err.startswith("Stopped after step 1 of 3. The weights")) == (143, True)
+
+
 def test_a_second_signal_does_not_wait(train, monkeypatch):
     train("--steps 1 --save-every 1")
     monkeypatch.setattr(Learner, "_step", lambda _: [signal.raise_signal(signal.SIGINT) for _ in range(2)])

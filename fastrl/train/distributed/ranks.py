@@ -117,8 +117,10 @@ class Ranks:
         self.gather(None)
         try:
             yield
-        except BaseException:
+        except BaseException as error:
             self.broken = True
+            if isinstance(error, dist.DistError) or "gloo/transport" in str(error):  # gloo has no error type
+                raise self._lost() from error
             raise
 
     def _run(self, function: Callable[..., Any], args: Sequence[Any]) -> list[Any]:
@@ -145,11 +147,13 @@ class Ranks:
 
     @contextlib.contextmanager
     def _connected(self) -> Iterator[None]:
-        lost = f"rank {self.rank} has lost contact with the others"
         if self.broken:
-            raise ConnectionError(lost)
+            raise self._lost()
         try:
             yield
         except RuntimeError as error:
             self.broken = True
-            raise ConnectionError(f"{lost}: one has probably died") from error
+            raise self._lost() from error
+
+    def _lost(self) -> ConnectionError:
+        return ConnectionError(f"rank {self.rank} has lost contact with the others: one has failed or died")

@@ -1,0 +1,162 @@
+"""Real processes at little cost: they are forked from a server that has done the slow imports once."""
+
+import contextlib
+import gc
+import io
+import json
+import multiprocessing
+import os
+import shlex
+import signal
+import traceback
+from pathlib import Path
+from typing import NamedTuple
+from unittest.mock import ANY
+
+import pytest
+import torch
+
+from fastrl.cli import main
+
+PATIENCE = 150  # seconds; only a hang takes so long
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(
+    [
+        *("pytest", "fastrl.cli.train", "fastrl.train.distributed.launch", "fastrl.ops.backends.cpu"),
+        *("torch._dynamo", "torch.distributed.checkpoint", "transformers.models.llama.modeling_llama"),
+        *("transformers.models.auto.modeling_auto", "transformers.models.auto.tokenization_auto"),
+        "transformers.modeling_layers",
+    ]
+)
+
+TASKS = '''
+import os, signal
+from pathlib import Path
+from fastrl.envs import Env
+
+def low(completion_ids, trainer_state):
+    """While the file "fault" holds a rank, a step and a statement, that rank runs it at that step."""
+    if Path("fault").exists():
+        rank, step, statement = Path("fault").read_text().split(" ", 2)
+        if (rank, int(step)) == (os.environ.get("RANK", "0"), trainer_state.global_step + 1):
+            exec(statement)
+    return [sum(token < 130 for token in ids) / len(ids) for ids in completion_ids]
+
+class Talk(Env):
+    inline = True
+
+    def reset(self, seed=None):
+        self.left = self.random.randint(1, 3)
+        return f"{self.left} to go", {}
+
+    def step(self, action):
+        self.left -= 1
+        ids = getattr(action, "token_ids", [0])  # a demonstration has none
+        low = sum(token < 130 for token in ids) / len(ids)
+        return f"{self.left} to go", low / 3, not self.left, False, {"metrics": {"low": low}}
+
+    def demonstrate(self):
+        return "on"
+'''
+SMALL = "--max-tokens 3 --prompts-per-step 3 --group-size 4 --eval-size 3 --learning-rate 0.003"
+ONE_TURN = f"--data data.jsonl --reward tasks.py:low --algorithm grpo --kl-coef 0.1 --kl-target 0.01 {SMALL}"
+MANY_TURNS = f"--env tasks.py:Talk --algorithm ppo --kl-coef 0.1 --epochs 2 {SMALL}"
+
+
+class Result(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+class Process:
+    """Runs the functions that it is sent, in `folder`."""
+
+    def __init__(self, folder):
+        self._pipe, theirs = CONTEXT.Pipe()
+        self._process = CONTEXT.Process(target=_serve, args=(theirs, Path(folder).absolute()))
+        self._process.start()
+        theirs.close()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._process.kill()
+        self._process.join()
+        self._pipe.close()
+
+    def send(self, function, *args):
+        self._pipe.send((function, args))
+        return self
+
+    def result(self):
+        """Or the signal that killed it."""
+        assert self._pipe.poll(PATIENCE), "it hangs"
+        try:
+            value, trace = self._pipe.recv()
+        except EOFError:
+            self._process.join()
+            return signal.Signals(-self._process.exitcode)
+        assert not trace, trace
+        return value
+
+
+def _serve(pipe, folder):
+    gc.freeze()  # or each collection would copy all of the server's pages
+    os.chdir(folder)
+    torch.set_num_threads(1)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    while True:
+        function, args = pipe.recv()
+        try:
+            pipe.send((function(*args), None))
+        except Exception:
+            pipe.send((None, traceback.format_exc()))
+
+
+def run(folder, function, *args):
+    with Process(folder) as process:
+        return process.send(function, *args).result()
+
+
+def fastrl(line):
+    with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(io.StringIO()) as err:
+        try:
+            status = main(shlex.split(line))
+        except SystemExit as stop:
+            status = stop.code
+    return Result(status, out.getvalue(), err.getvalue())
+
+
+def furnish(folder):
+    """With what ONE_TURN and MANY_TURNS name. Prompts repeat, as they do in real data."""
+    (folder / "tasks.py").write_text(TASKS)
+    rows = ({"question": f"{'very ' * (i % 7)}odd?"} for i in range(28))
+    (folder / "data.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return folder
+
+
+def lines(path):
+    text = path.read_text()
+    assert text.endswith("\n") or not text
+    return [json.loads(line) for line in text.splitlines()]
+
+
+def alike(metrics, tolerance):
+    """For ==. How many of a prompt's tokens are shared depends on the packing."""
+    close = {
+        name: x if x is None else pytest.approx(x, tolerance, tolerance / 100) for name, x in metrics.items()
+    }
+    return close | {"trained_tokens": ANY}
+
+
+def outcome(run):
+    """All that a run produced, but for its timings."""
+    return {
+        "metrics": [{k: v for k, v in x.items() if "second" not in k} for x in lines(run / "metrics.jsonl")],
+        "episodes": lines(run / "episodes.jsonl"),
+        "summary": json.loads((run / "summary.json").read_text()) | {"seconds": 0, "out": ""},
+        "weights": (run / "model/model.safetensors").read_bytes(),
+        "leftovers": [path.name for path in run.rglob(".*")],
+    }
