@@ -78,12 +78,13 @@ class PairLearner(Updater):
             raise ValueError("there are no pairs")
         totals, tokens = torch.zeros(len(FIGURES), dtype=torch.float64), 0
         for _, batch in pack_whole(self, pairs):
-            figures = self._figures(batch).sum(1) / len(pairs)
+            figures = self._figures(batch).sum(1)
             if figures.requires_grad:
-                figures[0].backward()
+                (figures[0] / len(pairs)).backward()
             totals += figures.detach().cpu()
             tokens += len(batch.tokens)
-        return {**dict(zip(FIGURES, totals.tolist(), strict=True)), "trained_tokens": tokens}
+        means = (totals / len(pairs)).tolist()
+        return {**dict(zip(FIGURES, means, strict=True)), "trained_tokens": tokens}
 
     def _figures(self, batch: PackedBatch) -> Tensor:
         """[FIGURES, pairs]"""

@@ -92,11 +92,11 @@ def test_a_prompt_is_computed_once_even_over_the_budget():
 
 
 def test_updates_raise_the_chosen_answers():
-    learner = PairLearner(tiny.model(), RunSettings(learning_rate=3e-3))
-    assert learner.evaluate(encoded())["accuracy"] == pytest.approx(0.5)
+    learner = PairLearner(tiny.model(), RunSettings(learning_rate=3e-3, micro_batch_tokens=1))
+    assert learner.evaluate(encoded())["accuracy"] == 0.5
     for _ in range(5):
         learner.update(encoded())
-    assert learner.evaluate(encoded())["accuracy"] == pytest.approx(1)
+    assert learner.evaluate(encoded())["accuracy"] == 1
 
 
 def test_bad_settings_and_empty_answers_are_refused():

@@ -51,12 +51,13 @@ class RewardLearner(Updater):
         totals, tokens = torch.zeros(len(FIGURES), dtype=torch.float64), 0
         for part, scores, _, computed in self._passes(rankings):
             by_ranking = scores.cpu().split([len(ranking.rows) for ranking in part])
-            figures = torch.stack([*map(self._figures, part, by_ranking)]).sum(0) / len(rankings)
+            figures = torch.stack([*map(self._figures, part, by_ranking)]).sum(0)
             if figures.requires_grad:
-                figures[0].backward()
+                (figures[0] / len(rankings)).backward()
             totals += figures.detach()
             tokens += computed
-        return {**dict(zip(FIGURES, totals.tolist(), strict=True)), "trained_tokens": tokens}
+        means = (totals / len(rankings)).tolist()
+        return {**dict(zip(FIGURES, means, strict=True)), "trained_tokens": tokens}
 
     def _figures(self, ranking: Ranking, scores: Tensor) -> Tensor:
         better, worse = take(scores, torch.tensor(ranking.pairs)).unbind(1)
