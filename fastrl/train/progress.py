@@ -15,6 +15,8 @@ OUTCOMES = {
 }
 HELD_OUT = {
     "win_rate": "win rate {:.1%}",
+    "judge": "judge {:.3f}",
+    "kl": "KL {:.2f}",
     "accuracy": "accuracy {:.1%}",
     "loss": "loss {:.3f}",
     "reward": "reward {:.3f}",
