@@ -7,19 +7,22 @@ import re
 from fastrl.envs.base import Env, Info, Step
 from fastrl.rewards.answers import Answer, as_messages, text_of
 
-COURSES = 5
 GUESTS = ("king", "sailor", "poet", "farmer", "doctor", "pilot", "judge", "baker")
-DISHES = (
-    *("soup", "bread", "rice", "fish", "beans", "cheese", "salad", "eggs", "noodles", "curry", "pie", "stew"),
-    *("olives", "dates", "figs", "plums", "cake", "tea", "nuts", "corn", "lamb", "tofu", "leeks", "honey"),
+COURSES = (
+    ("soup", "salad", "olives", "eggs", "prawns", "melon", "toast", "dumplings"),
+    ("fish", "curry", "pie", "stew", "lamb", "tofu", "duck", "omelette"),
+    ("bread", "rice", "beans", "noodles", "corn", "leeks", "chips", "lentils"),
+    ("cake", "figs", "plums", "cheese", "nuts", "honey", "sorbet", "custard"),
+    ("tea", "coffee", "water", "milk", "juice", "cider", "cocoa", "wine"),
 )
-FAULT = 2.0  # the cost of a repeated dish, of a word that is no dish, and of a course too few or too many
+DISHES = tuple(itertools.chain(*COURSES))
+FAULT = 4.0  # the cost of a course that is missing or wrong, and of each word too many
 
 _draws = random.Random("menu")
 _QUALITY = {dish: _draws.gauss() for dish in DISHES}
 _LIKING = {key: _draws.gauss() for key in itertools.product(GUESTS, DISHES)}
 _FOLLOWING = {key: _draws.gauss(0, 0.5) for key in itertools.product(DISHES, DISHES)}
-_HABITS = {guest: [_draws.uniform(1, 4) for _ in DISHES] for guest in GUESTS}  # unrelated to taste
+_HABITS = {guest: [[_draws.uniform(1, 4) for _ in course] for course in COURSES] for guest in GUESTS}
 
 
 class Menu(Env):
@@ -35,20 +38,18 @@ class Menu(Env):
         return Step([], 0.0, terminated=True)
 
     def demonstrate(self) -> str:
-        menu: dict[str, None] = {}
-        while len(menu) < COURSES:
-            menu[self.random.choices(DISHES, _HABITS[self.guest])[0]] = None
-        return "".join(f" {dish}" for dish in menu)
+        habits = zip(COURSES, _HABITS[self.guest], strict=True)
+        return "".join(f" {self.random.choices(course, weights)[0]}" for course, weights in habits)
 
 
 def taste(prompt: Answer, answer: Answer) -> float:
     """Each dish's quality, this guest's liking for it, and how well it follows the one before."""
     guest = text_of(as_messages(prompt, "user")[-1]).split()[-1]
     words = re.findall(r"\w+", text_of(as_messages(answer, "assistant")[0]).lower())
-    served = list(dict.fromkeys(word for word in words[:COURSES] if word in _QUALITY))
+    served = [word for word, course in zip(words, COURSES, strict=False) if word in course]
     value = sum(_QUALITY[dish] + _LIKING[guest, dish] for dish in served)
     value += sum(_FOLLOWING[neighbours] for neighbours in itertools.pairwise(served))
-    return value - FAULT * (max(len(words), COURSES) - len(served))
+    return value - FAULT * (max(len(words), len(COURSES)) - len(served))
 
 
 def prefer(prompt: Answer, a: Answer, b: Answer) -> float:

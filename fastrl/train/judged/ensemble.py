@@ -6,8 +6,10 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from fastrl.algorithms.preference_losses import bradley_terry
+from fastrl.models import lora
 from fastrl.models.hidden import packed_hidden, take
 from fastrl.train.updater import Updater
 from fastrl.types import Trajectory, Turn
@@ -16,6 +18,7 @@ WIDTH = 128
 BATCH = 128  # pairs
 ANCHOR = 0.5  # the pull of a head towards its first weights, which keeps heads apart where labels are few
 WEIGHT_DECAY = 5e-5
+RIDGE = 0.1  # of the mean variance: whitening does not magnify what lies below it
 
 
 @torch.no_grad()
@@ -24,7 +27,10 @@ def features(learner: Updater, answers: Sequence[Trajectory]) -> Tensor:
     assert learner.reference is not None
     rows = {}
     for batch in learner.pack([_read_to_its_end(answer) for answer in answers]):
-        with torch.autocast(learner.device.type, torch.bfloat16, enabled=learner.autocast):
+        with (
+            torch.autocast(learner.device.type, torch.bfloat16, enabled=learner.autocast),
+            lora.switched_off(learner.model),
+        ):
             hidden = packed_hidden(learner.reference, batch)
         mask = batch.layout >= 0
         states, lengths = take(hidden.float(), batch.layout.clamp(min=0)) * mask[..., None], mask.sum(1)
@@ -53,16 +59,24 @@ class Ensemble:
         ]
         self.weights = [anchor.clone().requires_grad_() for anchor in self.anchors]
         self.optimizer = torch.optim.Adam(self.weights, learning_rate, weight_decay=WEIGHT_DECAY, fused=True)
-        self.centre, self.spread = torch.zeros(inputs), torch.ones(())
+        self.centre, self.axes = torch.zeros(inputs), torch.zeros(1, inputs)
 
-    def standardise(self, sample: Tensor) -> None:
-        """Most of a hidden state is the same for every answer, and models differ in its size."""
+    def whiten(self, sample: Tensor) -> None:
+        """Damps the few directions in which hidden states vary most, as they would drown out all others."""
         self.centre = sample.mean(0)
-        self.spread = (sample - self.centre).square().mean().sqrt().clamp(min=1e-6)
+        _, sizes, directions = torch.linalg.svd((sample - self.centre).double(), full_matrices=False)
+        floor = (RIDGE * sizes.square().mean()).clamp(min=1e-30)
+        removed = 1 - (floor / (sizes.square() + floor)).sqrt()
+        self.axes = (removed.sqrt()[:, None] * directions).float().contiguous()
+
+    def inputs(self, x: Tensor) -> Tensor:
+        """All of one length, or an odd answer would get the extreme rewards and win every query."""
+        x = x - self.centre
+        return functional.rms_norm(x - x @ self.axes.T @ self.axes, x.shape[-1:], eps=1e-12)
 
     def __call__(self, x: Tensor) -> Tensor:
         """[N, inputs] -> [heads, N]"""
-        x = ((x - self.centre) / self.spread).expand(len(self.weights[0]), -1, -1)
+        x = self.inputs(x).expand(len(self.weights[0]), -1, -1)
         for layer, (matrix, bias) in enumerate(zip(self.weights[::2], self.weights[1::2], strict=True)):
             x = torch.baddbmm(bias, x.relu() if layer else x, matrix)
         return x.squeeze(2)
@@ -86,7 +100,7 @@ class Ensemble:
         return loss.item()
 
     def tensors(self) -> dict[str, Tensor]:
-        tensors = {"ensemble/centre": self.centre, "ensemble/spread": self.spread}
+        tensors = {"ensemble/centre": self.centre, "ensemble/axes": self.axes}
         for index, weight in enumerate(self.weights):
             parts = {"weight": weight, **self.optimizer.state.get(weight, {})}
             tensors |= {f"ensemble/{index}/{name}": part for name, part in parts.items()}
@@ -94,7 +108,7 @@ class Ensemble:
 
     @torch.no_grad()
     def restore(self, tensors: Mapping[str, Tensor]) -> None:
-        self.centre, self.spread = tensors["ensemble/centre"], tensors["ensemble/spread"]
+        self.centre, self.axes = tensors["ensemble/centre"], tensors["ensemble/axes"]
         for index, weight in enumerate(self.weights):
             prefix = f"ensemble/{index}/"
             parts = {name.removeprefix(prefix): x for name, x in tensors.items() if name.startswith(prefix)}

@@ -1,5 +1,6 @@
 """SEA: online DPO as a duelling bandit, which picks the pairs that are worth a query. And its baselines."""
 
+import contextlib
 import random
 import time
 from collections.abc import Mapping, Sequence
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from fastrl.algorithms.preference_losses import wins
 from fastrl.engine import SamplingParams
+from fastrl.models import lora
 from fastrl.rollout.collector import Collector
 from fastrl.train.base_loop import Activity
 from fastrl.train.judged import duels
@@ -23,7 +25,7 @@ from fastrl.train.loop import Samples, groups_of, rollout_metrics
 from fastrl.train.memory import return_freed_memory
 from fastrl.train.pairs import PairLearner
 from fastrl.train.tasks import Task
-from fastrl.train.updater import Metrics, RejectedUpdate, Spare
+from fastrl.train.updater import Metrics, Spare
 from fastrl.types import Trajectory
 
 
@@ -124,19 +126,13 @@ class SeaLoop(JudgedLoop):
         """The figures of the first update, which is on pairs that the policy has not seen."""
         config, draws = self.config, self._draws("replay")
         replayed = [history.sample(config.prompts_per_step, draws) for _ in range(config.replay_updates)]
-        results: list[Metrics] = []
-        for batch in filter(None, [new] * config.epochs + replayed):
-            try:
-                results.append(self.learner.update([(duel.chosen, duel.rejected) for duel in batch], spare))
-            except RejectedUpdate as error:
-                if results:  # the earlier ones have moved the weights, so they belong to no step
-                    raise FloatingPointError(f"in update {len(results) + 1}, {error}") from None
-                raise
+        batches = filter(None, [new] * config.epochs + replayed)
+        results = [self.learner.update([(d.chosen, d.rejected) for d in batch], spare) for batch in batches]
         return results[0] if results else {"loss": 0.0, "grad_norm": 0.0, "trained_tokens": 0}
 
     def _update_ensemble(self, ensemble: Ensemble, samples: Round, history: History) -> Metrics:
         if not self.history.duels:
-            ensemble.standardise(samples.features)
+            ensemble.whiten(samples.features)
         metrics: Metrics = {"ensemble_accuracy": None}
         if unseen := [duel.features for duel in samples.duels if duel.by_judge]:
             with torch.no_grad():
@@ -156,13 +152,15 @@ class SeaLoop(JudgedLoop):
         if self.config.sea_mode != "offline":
             return super().held_out_episodes(activity)
         try:
-            self._sample_from(self.learner.model)
+            self._sample_from(start=False)
             return super().held_out_episodes(activity)
         finally:
-            self._sample_from(self.learner.reference)
+            self._sample_from(start=True)
 
-    def _sample_from(self, model: Any) -> None:
-        self.collector.engine.update_weights(model.named_parameters())
+    def _sample_from(self, start: bool) -> None:
+        model: Any = self.learner.reference if start else self.learner.model
+        with lora.switched_off(model) if start else contextlib.nullcontext():
+            self.collector.engine.update_weights(model.named_parameters())
         self.collector.engine.version = 0
 
     def tensors(self) -> dict[str, Tensor]:
@@ -174,4 +172,4 @@ class SeaLoop(JudgedLoop):
         if self.ensemble:
             self.ensemble.restore(tensors)
         if self.config.sea_mode == "offline":
-            self._sample_from(self.learner.reference)
+            self._sample_from(start=True)
