@@ -12,7 +12,7 @@ CONTROLS = {f"{name}-control": overrides for name, overrides in ALGORITHMS.items
 
 def main() -> None:
     runs = compare(RECIPE, ALGORITHMS, SEEDS)
-    controls = compare(RECIPE, CONTROLS, SEEDS, env_args={"candour": 0})
+    controls = compare(RECIPE, CONTROLS, SEEDS[:1], env_args={"candour": 0})
     probes = evaluate(EvalConfig(run=str(folder(RECIPE, "grpo", 0)), probes=True, samples=4, limit=100))
     figures = held_out(runs | controls, "accuracy", "length_correct", "length_wrong")
     record(RECIPE, {"held_out": figures, "probes": probes})
