@@ -29,7 +29,7 @@ def model(tmp_path_factory):
     return tiny.save(tmp_path_factory.mktemp("model"), max_position_embeddings=1024)
 
 
-@pytest.mark.parametrize("page", filter(examples, PAGES), ids=named)
+@pytest.mark.parametrize("page", [*filter(examples, PAGES)], ids=named)
 def test_the_examples_run(page, model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("sys.path", sys.path.copy())

@@ -36,19 +36,6 @@ def main(args: Sequence[str] | None = None) -> int:
         print(f"fastrl: there is no command {command!r}\n\n{USAGE}", file=sys.stderr)
         return 2
 
-    from torch import OutOfMemoryError
-
-    from fastrl.rewards import RewardError
-
-    expected = (
-        ValueError,
-        OSError,
-        ImportError,
-        MemoryError,
-        OutOfMemoryError,
-        FloatingPointError,
-        RewardError,
-    )
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
@@ -56,8 +43,18 @@ def main(args: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("fastrl: interrupted", file=sys.stderr)
         return 130
-    except expected as error:
-        if os.environ.get("FASTRL_TRACEBACK"):
+    except Exception as error:
+        if os.environ.get("FASTRL_TRACEBACK") or not _is_expected(error):
             raise
         print(f"fastrl: error: {str(error) or type(error).__name__}", file=sys.stderr)
         return 1
+
+
+def _is_expected(error: Exception) -> bool:
+    """Whether it is about the input or the machine. Any other is a fault of ours, and keeps its traceback."""
+    from torch import OutOfMemoryError
+
+    from fastrl.rewards import RewardError
+
+    usual = (ValueError, OSError, ImportError, MemoryError, FloatingPointError)
+    return isinstance(error, (*usual, OutOfMemoryError, RewardError))

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 HELD_OUT_SEEDS = 1 << 20  # an environment is never trained on a seed below this
 DEAD_BATCHES = 3  # after this many in a row with every episode lost, the environment is taken to be broken
+TOTALS = ("scoring_seconds", "lost_episodes", "overflows")  # added up over sampling rounds, not averaged
 
 
 class Samples(NamedTuple):
@@ -83,7 +84,7 @@ class Loop(BaseLoop):
             cause = sampled[0].info["error"]
             raise ValueError(f"the environment failed in every episode of {DEAD_BATCHES} batches: {cause}")
         batch = list(itertools.chain(*useful)) if rounds > 1 and useful else sampled
-        means = {name: sum(values) / len(values) for name, values in metrics.items()}
+        means = {name: (sum if name in TOTALS else fmean)(values) for name, values in metrics.items()}
         return Samples(batch, sampled, means, time.perf_counter() - start)
 
     def learn(self, samples: Samples) -> tuple[Metrics, list[Trajectory]]:
