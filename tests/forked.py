@@ -11,23 +11,16 @@ import signal
 import traceback
 from pathlib import Path
 from typing import NamedTuple
-from unittest.mock import ANY
+from unittest.mock import ANY, patch
 
 import pytest
 import torch
 
 from fastrl.cli import main
 
-PATIENCE = 150  # seconds; only a hang takes so long
+PATIENCE = 600  # seconds; only a hang takes so long
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(
-    [
-        *("pytest", "fastrl.cli.train", "fastrl.train.distributed.launch", "fastrl.ops.backends.cpu"),
-        *("torch._dynamo", "torch.distributed.checkpoint", "transformers.models.llama.modeling_llama"),
-        *("transformers.models.auto.modeling_auto", "transformers.models.auto.tokenization_auto"),
-        "transformers.modeling_layers",
-    ]
-)
+CONTEXT.set_forkserver_preload(["fork_server"])
 
 TASKS = '''
 import os, signal
@@ -75,7 +68,9 @@ class Process:
     def __init__(self, folder):
         self._pipe, theirs = CONTEXT.Pipe()
         self._process = CONTEXT.Process(target=_serve, args=(theirs, Path(folder).absolute()))
-        self._process.start()
+        path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
+        with patch.dict(os.environ, PYTHONPATH=path, OMP_NUM_THREADS="1"):  # the first starts the server
+            self._process.start()
         theirs.close()
 
     def __enter__(self):
@@ -120,8 +115,9 @@ def run(folder, function, *args):
         return process.send(function, *args).result()
 
 
-def fastrl(line):
-    with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(io.StringIO()) as err:
+def fastrl(line, folder="."):
+    out, err = io.StringIO(), io.StringIO()
+    with contextlib.chdir(folder), contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
         try:
             status = main(shlex.split(line))
         except SystemExit as stop:

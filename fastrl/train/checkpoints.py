@@ -75,7 +75,7 @@ def _write_own_shard(loop: BaseLoop, folder: Path) -> dict[str, int]:
 
 
 def _tensors(learner: Updater) -> dict[str, Tensor]:
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name, parameter in learner.named_parameters().items():
         moments = learner.optimizer.state.get(parameter, {})
         tensors |= {f"{kind}/{name}": x.detach() for kind, x in {"weight": parameter, **moments}.items()}

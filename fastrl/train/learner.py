@@ -136,7 +136,7 @@ class Learner(Updater):
             if values:
                 targets = (part["values"], part["returns"], part["valued"])
                 error = ops.value_loss(
-                    *values, *targets, clip=config.value_clip, normalizer=normalizers["value"]
+                    values[0], *targets, clip=config.value_clip, normalizer=normalizers["value"]
                 )
                 loss = loss + config.value_coef * error.loss
                 totals["value_loss"] += error.loss.detach()

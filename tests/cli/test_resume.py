@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from fastrl.train import checkpoints
 from fastrl.train.learner import Learner
+from fastrl.train.updater import Updater
 
 
 @pytest.fixture
@@ -241,6 +242,25 @@ def test_ten_skips_in_a_row_stop_the_run(train, read):
     result = train("--steps 20 --eval-size 0", reward="huge.py:huge")
     assert (result.status, len(read("run/metrics.jsonl"))) == (1, 15)
     assert all(text in result.err for text in ("10 gradients in a row", "weights so far are in run/model"))
+
+
+@pytest.mark.filterwarnings("default:fastrl")
+@pytest.mark.parametrize("command", ["sft", "reward", "dpo"])
+def test_the_other_learners_skip_too(fastrl, model, read, monkeypatch, command):
+    row = '{"prompt": "%d", "completion": "a", "chosen": "a", "rejected": "b"}\n'
+    Path("pairs.jsonl").write_text("".join(row % i for i in range(10)))
+    step = Updater._step
+
+    def spoilt(self):
+        if (self.applied, self.skipped) == (1, 0):
+            self.parameters[-1].grad.fill_(torch.nan)
+        return step(self)
+
+    monkeypatch.setattr(Updater, "_step", spoilt)
+    result = fastrl(f"{command} --model {model} --data pairs.jsonl --steps 3 --out run")
+    assert (result.status, "this update is skipped" in result.err) == (0, True)
+    assert [line.get("skipped_updates") for line in read("run/metrics.jsonl")] == [None, 1, None]
+    assert all(weight.isfinite().all() for weight in load_file("run/model/model.safetensors").values())
 
 
 def test_half_an_update_is_not_saved(train, outcome, monkeypatch):

@@ -28,8 +28,8 @@ def home(tmp_path_factory):
 class Run:
     """A command, with its moments and what it leaves when nothing goes wrong."""
 
-    def __init__(self, home, name):
-        self.home, self.line = home, f"{RUNS[name]} --out run --resume"
+    def __init__(self, home, name, survivor):
+        self.home, self.survivor, self.line = home, survivor, f"{RUNS[name]} --out run --resume"
         folder = self.new_folder()
         self.moments = forked.run(folder, victim.moments, self.line)
         self.outcome = forked.outcome(folder / "run")
@@ -45,7 +45,7 @@ class Run:
         ]
 
     def resume(self, folder):
-        result = forked.run(folder, forked.fastrl, self.line)
+        result = self.survivor.send(forked.fastrl, self.line, folder).result()
         assert (result.status, result.err, "damaged" in result.out) == (0, "", False)
         assert forked.outcome(folder / "run") == self.outcome
         return result.out
@@ -53,7 +53,8 @@ class Run:
 
 @pytest.fixture(scope="module")
 def runs(home):
-    return {name: Run(home, name) for name in RUNS}
+    with forked.Process(home) as survivor:
+        yield {name: Run(home, name, survivor) for name in RUNS}
 
 
 @pytest.mark.parametrize("name", RUNS)

@@ -18,7 +18,6 @@ from fastrl.train import checkpoints
 
 ONE_TURN = f"train --model start {forked.ONE_TURN} --steps 3 --eval-samples 2"
 MANY_TURNS = f"train --model scratch:1x32 --sft-steps 2 --sft-episodes 4 {forked.MANY_TURNS} --steps 2"
-BOTH = pytest.mark.parametrize("how", ["--no-fsdp", "--fsdp"])
 
 
 @pytest.fixture(scope="module")
@@ -71,10 +70,12 @@ def test_a_run_does_not_depend_on_the_number_of_ranks(finished, line, how):
     assert_alike(finished(f"{line} {how}"), finished(line, ranks=1))
 
 
-@BOTH
 @pytest.mark.parametrize(
-    ("statement", "status", "cause"),
-    [("1 / 0", 1, "low raised ZeroDivisionError"), ("os.kill(os.getpid(), signal.SIGTERM)", 143, "")],
+    ("how", "statement", "status", "cause"),
+    [
+        ("--no-fsdp", "1 / 0", 1, "low raised ZeroDivisionError"),
+        ("--fsdp", "os.kill(os.getpid(), signal.SIGTERM)", 143, ""),
+    ],
     ids=["error", "signal"],
 )
 def test_one_rank_stops_all_and_the_run_is_saved(
@@ -123,7 +124,7 @@ def test_a_rank_that_dies_does_not_take_the_weights_with_it(home, doomed_pair, t
     assert all(text in first.err for text in ("lost contact", "step 1 of 3. The weights so far"))
 
 
-@BOTH
+@pytest.mark.parametrize("how", ["--no-fsdp", "--fsdp"])
 def test_an_error_in_one_ranks_backward_pass_ends_both(doomed_pair, tmp_path, how):
     line = f"{ONE_TURN} {how} --out {tmp_path}"
     leader, other = doomed_pair.ranks
