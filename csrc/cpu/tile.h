@@ -47,7 +47,8 @@ struct Product {
 };
 
 // For `columns` a multiple of kLanes, and operands small enough to stay in the cache.
-void multiply(Index rows, Index columns, const Product& product);
+// Meanwhile as much memory as b takes is pulled towards the cache from `next`, if that is given.
+void multiply(Index rows, Index columns, const Product& product, const float* next = nullptr);
 
 // One tile of rows <= kTileRows and columns <= kPanelWidth, where b is a whole panel.
 void multiply_panel(Index rows, Index columns, const Product& product);

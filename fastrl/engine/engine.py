@@ -87,7 +87,7 @@ class Engine:
                 try:
                     ids = self.encode(prompt)
                     # A repeated prompt gets further samples, and not the same ones again.
-                    requests.append(self._submit(ids, params, first=seen[tuple(ids)]))
+                    requests.append(self._submit(ids, params, first=seen[tuple(ids)], thrifty=True))
                 except (TypeError, ValueError) as error:
                     raise type(error)(f"prompt {index}: {error}") from None
                 seen[tuple(ids)] += params.n
@@ -119,7 +119,7 @@ class Engine:
         text.check_ids(params.stop_token_ids, self._vocab, "stop token id")
         return params
 
-    def _submit(self, ids: list[int], params: SamplingParams, first: int) -> int:
+    def _submit(self, ids: list[int], params: SamplingParams, first: int, thrifty: bool = False) -> int:
         limit = min(len(ids) + params.max_tokens, self._context)
         if limit > self._core.capacity:
             raise ValueError(
@@ -129,7 +129,9 @@ class Engine:
         request = next(self._ids)
         seed = int(torch.randint(1 << 62, (), device="cpu")) if params.seed is None else params.seed
         streams = stream_seeds(seed, ids, first, params.n)
-        samples = [Sample(request, i, params, stream, list(ids), limit) for i, stream in enumerate(streams)]
+        samples = [
+            Sample(request, i, params, own, list(ids), limit, thrifty) for i, own in enumerate(streams)
+        ]
         self._pending[request] = samples
         for start in range(0, params.n, self._max_batch):
             samples[start].forks = samples[start + 1 : start + self._max_batch]

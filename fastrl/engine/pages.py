@@ -9,7 +9,10 @@ Key = tuple[int, tuple[int, ...]]  # the name of the prefix before a page, and t
 
 
 class Pages:
-    """A full page is found again by its tokens and those before it, until its memory is needed."""
+    """A page is found again by its tokens and those before it, until its memory is needed.
+
+    A full page is shared. A part-filled one is known only while idle: whoever finds it takes it over.
+    """
 
     def __init__(self, count: int) -> None:
         self.count = count
@@ -25,18 +28,25 @@ class Pages:
     def available(self) -> int:
         return self.count - len(self.holders)
 
-    def take(self) -> int:
-        """A page for one holder to write. One must be available."""
+    def take(self, thrifty: bool = False) -> int:
+        """A page for one holder to write. One must be available.
+
+        A `thrifty` holder evicts once a quarter of the cache is idle, rather than touch more memory.
+        """
         if self._free:
             page = self._free.pop()
-        elif self._untouched < self.count and len(self._idle) <= self.count // 4:
+        elif self._untouched < self.count and not (thrifty and len(self._idle) > self.count // 4):
             page = self._untouched
             self._untouched += 1
         else:
             page, _ = self._idle.popitem(last=False)
-            del self._known[self._key_of.pop(page)]
+            self.forget(page)
         self.holders[page] = 1
         return page
+
+    def forget(self, page: int) -> None:
+        """Makes a known page unknown, so that it may be written."""
+        del self._known[self._key_of.pop(page)]
 
     def share(self, pages: list[int]) -> list[int]:
         for page in pages:
@@ -55,20 +65,24 @@ class Pages:
                     self._free.append(page)
 
     def publish(self, page: int, prefix: int, tokens: list[int]) -> int:
-        """Makes a full page known, and returns the name of the prefix that it ends."""
+        """Makes a page known, and returns the name of the prefix that it ends."""
         key = (prefix, tuple(tokens))
         if key not in self._known:
             self._known[key] = (page, next(self._names))
             self._key_of[page] = key
         return self._known[key][1]
 
-    def find(self, tokens: list[int]) -> tuple[list[int], int]:
-        """The known pages that all but the last of `tokens` begin with, and their prefix's name."""
-        pages, prefix = [], 0
-        for start in range(0, len(tokens) - PAGE_SIZE, PAGE_SIZE):
-            found = self._known.get((prefix, tuple(tokens[start : start + PAGE_SIZE])))
-            if found is None:
-                break
+    def find(self, tokens: list[int]) -> tuple[list[int], int, int]:
+        """The known pages that all but the last of `tokens` begin with, how many tokens they hold, and the
+        name of the prefix that the full ones make."""
+        pages, prefix, start = [], 0, 0
+        while True:
+            for end in range(min(start + PAGE_SIZE, len(tokens) - 1), start, -1):
+                if found := self._known.get((prefix, tuple(tokens[start:end]))):
+                    break
+            else:
+                return pages, start, prefix
             pages.append(found[0])
-            prefix = found[1]
-        return pages, prefix
+            if end % PAGE_SIZE:
+                return pages, end, prefix
+            prefix, start = found[1], end

@@ -68,6 +68,7 @@ class Sample:
     seed: int
     tokens: list[int]  # the prompt, then what has been drawn
     limit: int  # on len(tokens)
+    thrifty: bool = False  # no episode waits between turns, so idle pages are worth less than memory
     prompt_length: int = field(init=False)
     logprobs: list[float] = field(default_factory=list)
     completion: Completion | None = None

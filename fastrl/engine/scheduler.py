@@ -35,10 +35,18 @@ class Scheduler:
         """Takes out finished or cancelled samples."""
         leaving = [sample for sample in self.running if sample in samples]
         for sample in leaving:
+            self._publish_tail(sample)
             self.pages.release(sample.pages)
         self.running = [sample for sample in self.running if sample not in samples]
         if len(leaving) < len(samples):
             self.waiting = deque(sample for sample in self.waiting if sample not in samples)
+
+    def _publish_tail(self, sample: Sample) -> None:
+        """Leaves a part-filled page for the next turn of the conversation to go on in."""
+        index, filled = divmod(sample.computed, PAGE_SIZE)
+        if filled and self.pages.holders[sample.pages[index]] == 1:
+            tokens = sample.tokens[index * PAGE_SIZE : sample.computed]
+            self.pages.publish(sample.pages[index], sample.prefix, tokens)
 
     def reset(self) -> None:
         """Forgets all that is cached. Running samples keep their tokens and will be computed again."""
@@ -69,7 +77,7 @@ class Scheduler:
             return True
         if not self.pages.available:
             return False
-        page = self.pages.take()
+        page = self.pages.take(sample.thrifty)
         if index < len(sample.pages):  # the prompt's last page, part full and still shared
             plan.copies.append((sample.pages[index], page))
             self.pages.release([sample.pages.pop()])
@@ -85,14 +93,16 @@ class Scheduler:
         batch = len(self.running) + 1 + len(sample.forks)
         if batch > self.max_batch or plan.rows >= self.max_rows:
             return False
-        known, prefix = self.pages.find(sample.tokens)
+        known, computed, prefix = self.pages.find(sample.tokens)
         fresh = pages_for(len(sample.tokens)) - len(known)
         idle = sum(page not in self.pages.holders for page in known)
         # With no page to spare for each sample, the newcomer would only be preempted again.
         if self.running and self.pages.available < fresh + idle + batch:
             return False
-        sample.pages = self.pages.share(known) + [self.pages.take() for _ in range(fresh)]
-        sample.computed, sample.prefix = len(known) * PAGE_SIZE, prefix
+        if computed % PAGE_SIZE:
+            self.pages.forget(known[-1])
+        sample.pages = self.pages.share(known) + [self.pages.take(sample.thrifty) for _ in range(fresh)]
+        sample.computed, sample.prefix = computed, prefix
         return True
 
     def _advance(self, sample: Sample, plan: Plan) -> None:

@@ -1,4 +1,5 @@
 import warnings
+from collections import Counter
 
 import tiny
 import torch
@@ -26,6 +27,14 @@ def record_plans(engine):
     run = runner.run
     runner.run = lambda plan: plans.append(plan) or run(plan)
     return plans
+
+
+def check_pages(scheduler):
+    """Every page is in exactly one place, and held by just the samples that run."""
+    held, pages = [page for sample in scheduler.running for page in sample.pages], scheduler.pages
+    assert pages.holders == Counter(held)
+    everywhere = [*pages.holders, *pages._free, *pages._idle, *range(pages._untouched, pages.count)]
+    assert sorted(everywhere) == list(range(pages.count))
 
 
 def drain(engine):

@@ -91,7 +91,7 @@ def test_prompts_share_their_leading_pages_within_a_call_and_between_calls():
     groups = engine.generate([common + tails[2]], params(max_tokens=12))
     assert rows(plans) == (59 - 48) + 11
     assert_matches(model, engine.generate([common + tails[2] + groups[0][0].token_ids], params(max_tokens=1)))
-    assert rows(plans) == 71 - 64  # what was generated is cached too
+    assert rows(plans) == 1  # what was generated is cached too, but for the last token
 
 
 def test_equal_pages_after_different_beginnings_are_not_shared():

@@ -3,6 +3,7 @@
 import random
 
 import numpy as np
+from engine.helpers import check_pages
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -19,15 +20,18 @@ class Simulation:
         self.capacity = pages * PAGE_SIZE + 1
         self.cache = np.zeros((pages, PAGE_SIZE), np.int64)
         self.unfinished, self.history, self.requests = set(), [[]], 0
+        self.finished = []
 
     def submit(self):
         rng = self.rng
         stem = rng.choice(self.history)[: rng.choice([0, 15, 16, 17, 32, 48, 99])]
+        if self.finished and rng.random() < 0.5:  # the next turn of a conversation
+            stem = rng.choice(self.finished)
         prompt = (stem + rng.choices([0, 1], k=rng.choice([0, 1, 5, 16, 40])) or [0])[: self.capacity - 1]
         limit = min(len(prompt) + rng.randint(1, 36), self.capacity)
         count = rng.randint(1, self.scheduler.max_batch)
         samples = [Sample(self.requests, i, SamplingParams(), 0, list(prompt), limit) for i in range(count)]
-        samples[0].forks = samples[1:]
+        samples[0].forks, samples[0].thrifty = samples[1:], rng.random() < 0.5
         self.scheduler.add(samples[0])
         self.unfinished.update(samples)
         self.history.append(samples[-1].tokens)
@@ -44,6 +48,7 @@ class Simulation:
     def remove(self, samples):
         self.scheduler.remove(samples)
         self.unfinished -= samples
+        self.finished += sorted(sample.tokens for sample in samples)
 
     def step(self):
         if not self.unfinished:
@@ -76,13 +81,6 @@ class Simulation:
         assert (step.slots[plan.rows :] < 0).all()
         assert (step.positions[plan.rows :] < 0).all()
         check_groups(step)
-
-    def check_holders(self):
-        held = [page for sample in self.scheduler.running for page in sample.pages]
-        pages = self.scheduler.pages
-        assert pages.holders == {page: held.count(page) for page in held}
-        everywhere = [*pages.holders, *pages._free, *pages._idle, *range(pages._untouched, pages.count)]
-        assert sorted(everywhere) == list(range(pages.count))
 
 
 def prefix_names(tokens):
@@ -117,11 +115,11 @@ def test_rows_read_their_own_prefix_and_no_page_leaks(pages, max_batch, max_rows
     run = Simulation(pages, max_batch, max_rows, rng)
     for event in rng.choices([run.submit, run.step, run.cancel, run.reset], [4, 50, 2, 1], k=70):
         event()
-        run.check_holders()
+        check_pages(run.scheduler)
     # The oldest sample is never preempted, so each of its tokens is computed once.
     for _ in range(sum(sample.limit for sample in run.unfinished)):
         run.step()
-    run.check_holders()
+    check_pages(run.scheduler)
     assert not run.unfinished
     assert not run.scheduler.waiting
     assert run.scheduler.pages.available == pages

@@ -10,6 +10,13 @@ namespace fastrl::FASTRL_ISA {
 
 constexpr Index kBlockRows = 16;
 
+// Neighbouring queries, and a page that they all read.
+struct Visit {
+  Index query, queries;
+  Index at, slots;  // the page's first position, and how many are written
+  float* keys;
+};
+
 PagedAttention::PagedAttention(const Decoder& model, const Step& step, int threads)
     : model_(model),
       step_(step),
@@ -107,8 +114,9 @@ void PagedAttention::attend_rows(int thread, Index layer, Index kv_head, Index f
     first_page = min(first_page, oldest(row) / kPageSize);
     last_page = max(last_page, position(row) / kPageSize);
   }
-  // Calls body(first query, queries, page's keys, its first position, slots written) for each shared page.
+  // Calls body(visit, the next one's keys or null). Pages lie anywhere, so the hardware cannot fetch ahead.
   const auto for_each_page = [&](auto body) {
+    Visit visit = {};
     for (Index page = first_page; page <= last_page; ++page) {
       for (Index row = first, next; row < end; row = next) {
         next = row + 1;
@@ -116,10 +124,13 @@ void PagedAttention::attend_rows(int thread, Index layer, Index kv_head, Index f
         Index newest = position(row);
         for (; next < end && reads(next, page) && page_id(next, page) == page_id(row, page); ++next)
           newest = max(newest, position(next));
-        body((row - first) * repeat_, (next - row) * repeat_, keys(row, page, layer, kv_head),
-             page * kPageSize, min(kPageSize, newest + 1 - page * kPageSize));
+        float* upcoming = keys(row, page, layer, kv_head);
+        if (visit.keys) body(visit, upcoming);
+        visit = {(row - first) * repeat_, (next - row) * repeat_, page * kPageSize,
+                 min(kPageSize, newest + 1 - page * kPageSize), upcoming};
       }
     }
+    body(visit, nullptr);
   };
 
   const Index count = (end - first) * repeat_, values_at = kPageSize * padded_size_;
@@ -127,11 +138,11 @@ void PagedAttention::attend_rows(int thread, Index layer, Index kv_head, Index f
   for (Index query = 0; query < count; ++query)
     for (Index d = 0; d < size; d += kLanes)
       store(queries[query] + d, load(head_at(qkv, query) + d, size - d) * to_log2);
-  for_each_page([&](Index query, Index rows, float* page, Index at, Index slots) {
-    for (Index line = 0; line < slots * padded_size_ * 4; line += kCacheLine)
-      prefetch(page + values_at, line);
-    multiply(rows, kPageSize,
-             {size, {queries[query], padded_size_, 1}, {page, kPageSize}, {}, scores.from(query, at)});
+  const float* first_values = keys(first, oldest(first) / kPageSize, layer, kv_head) + values_at;
+  for_each_page([&](const Visit& v, const float* next) {
+    multiply(v.queries, kPageSize,
+             {size, {queries[v.query], padded_size_, 1}, {v.keys, kPageSize}, {}, scores.from(v.query, v.at)},
+             next ? next : first_values);
   });
 
   fill_zero(sums.data, count * padded_size_ * 4);
@@ -140,10 +151,11 @@ void PagedAttention::attend_rows(int thread, Index layer, Index kv_head, Index f
     queries[query][0] = softmax(scores[query], low - low % kPageSize, low, high, round_up(high, kPageSize));
   }
   // Only written slots take part: the others may hold a NaN from the page's last owner.
-  for_each_page([&](Index query, Index rows, float* page, Index at, Index slots) {
-    const Rows sum = sums.from(query, 0);
-    multiply(rows, padded_size_,
-             {slots, {scores[query] + at, context_, 1}, {page + values_at, padded_size_}, sum, sum});
+  for_each_page([&](const Visit& v, const float* next) {
+    const Rows sum = sums.from(v.query, 0);
+    multiply(v.queries, padded_size_,
+             {v.slots, {scores[v.query] + v.at, context_, 1}, {v.keys + values_at, padded_size_}, sum, sum},
+             next ? next + values_at : nullptr);
   });
   for (Index query = 0; query < count; ++query) {
     const float share = 1 / queries[query][0];

@@ -9,10 +9,14 @@ struct SmallTile {
   static void run(const Product& p) {
     Vec sums[kRows][kVectors] = {};
     const float *a = p.a.data, *b = p.b.data;
-    for (Index k = p.depth; k > 0; --k, a += p.a.depth_stride, b += p.b.stride)
+    for (Index k = 0; k < p.depth; ++k, a += p.a.depth_stride, b += p.b.stride) {
+      if (p.ahead.data)
+        for (int line = 0; line < kVectors * kLanes * 4; line += kCacheLine)
+          prefetch(p.ahead.data, k * p.ahead.step + line);
       update(
           sums, [&](int r) { return splat(a[r * p.a.row_stride]); },
           [&](int v) { return load(b + v * kLanes); }, MultiplyAdd{});
+    }
     write_tile(sums, p, kVectors * kLanes);
   }
 };
@@ -32,11 +36,12 @@ struct PanelTile {
 };
 
 template <int kVectors>
-void column_of_tiles(Index rows, Index column, const Product& p) {
+void column_of_tiles(Index rows, Index column, const Product& p, const float* next) {
   constexpr int kRows = min(8, kRegisters * 3 / 4 / kVectors);
   for (Index row = 0; row < rows; row += kRows) {
-    const Product part{p.depth, p.a.from(row, 0), p.b.from(0, column), p.addend.from(row, column),
-                       p.c.from(row, column)};
+    Product part{p.depth, p.a.from(row, 0), p.b.from(0, column), p.addend.from(row, column),
+                 p.c.from(row, column)};
+    if (row == 0 && next) part.ahead = {next + column * p.depth, kVectors * kLanes * 4};
     run_tile<SmallTile<kVectors>>(std::make_integer_sequence<int, kRows>{}, min<Index>(kRows, rows - row),
                                   part);
   }
@@ -44,13 +49,14 @@ void column_of_tiles(Index rows, Index column, const Product& p) {
 
 }  // namespace
 
-void multiply(Index rows, Index columns, const Product& product) {
+void multiply(Index rows, Index columns, const Product& product, const float* next) {
   constexpr int kWidest = kRegisters / 8;
   Index column = 0;
   for (; column + kWidest * kLanes <= columns; column += kWidest * kLanes)
-    column_of_tiles<kWidest>(rows, column, product);
-  for (; column + 2 * kLanes <= columns; column += 2 * kLanes) column_of_tiles<2>(rows, column, product);
-  if (column < columns) column_of_tiles<1>(rows, column, product);
+    column_of_tiles<kWidest>(rows, column, product, next);
+  for (; column + 2 * kLanes <= columns; column += 2 * kLanes)
+    column_of_tiles<2>(rows, column, product, next);
+  if (column < columns) column_of_tiles<1>(rows, column, product, next);
 }
 
 void multiply_panel(Index rows, Index columns, const Product& product) {
