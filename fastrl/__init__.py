@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from fastrl.engine import Completion, Engine, SamplingParams
 
 __all__ = ["Completion", "Engine", "SamplingParams"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 
 def __getattr__(name: str) -> Any:
