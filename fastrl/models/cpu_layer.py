@@ -20,6 +20,12 @@ def cpu_layer(x: Tensor, layer: Any, shape: Architecture, tree: Tree, window: in
     return _Layer.apply(x, shape, tree, window, tuple(parameters), *parameters.values())
 
 
+def frugal_cpu_layer(*args: Any) -> Tensor:
+    """For checkpointing. What earlier layers dropped leaves holes in the heap that malloc does not refill."""
+    backends.kernels("cpu").native.return_freed_memory()
+    return cpu_layer(*args)
+
+
 class _Layer(torch.autograd.Function):
     @staticmethod
     def forward(

@@ -8,7 +8,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from fastrl.models.architecture import Architecture, why_not_native
-from fastrl.models.cpu_layer import cpu_layer
+from fastrl.models.cpu_layer import cpu_layer, frugal_cpu_layer
 from fastrl.models.layer import Tree, portable_layer
 from fastrl.models.loading import Model
 from fastrl.ops import _checks as check
@@ -48,7 +48,7 @@ def _natively(model: Model, batch: PackedBatch) -> Tensor:
     for layer, window in zip(body.layers, shape.windows, strict=True):
         run = cpu_layer if fused else portable_layer
         if layer.gradient_checkpointing and torch.is_grad_enabled():
-            run = functools.partial(checkpoint, run, use_reentrant=False)
+            run = functools.partial(checkpoint, frugal_cpu_layer if fused else run, use_reentrant=False)
         if hasattr(layer, "with_weights"):  # it is sharded, and has them whole only within this call
             run = functools.partial(layer.with_weights, run)
         x = run(x, layer, shape, tree, window)

@@ -51,3 +51,17 @@ def test_bad_targets_leave_nothing_behind(train):
     assert train("--lora-targets q_proj").failed_with("needs a lora_rank")
     assert train("--lora-rank 2 --lora-targets query").failed_with("'query'", "q_proj")
     assert not Path("run").exists()
+
+
+@pytest.mark.parametrize(
+    ("command", "row"), [("sft", '"completion": "yes"'), ("dpo", '"chosen": "yes", "rejected": "no"')]
+)
+def test_offline_training_moves_only_the_chosen_layers(fastrl, model, command, row):
+    Path("rows.jsonl").write_text("".join(f'{{"prompt": "{i}?", {row}}}\n' for i in range(8)))
+    flags = "--lora-rank 2 --lora-targets v_proj --steps 2 --eval-size 2 --learning-rate 0.01 --out run"
+    result = fastrl(f"{command} --model {model} --data rows.jsonl {flags}")
+    assert result.status == 0, result.err
+    before, after = (load_file(Path(folder, "model.safetensors")) for folder in (model, "run/model"))
+    assert before.keys() == after.keys()
+    assert all(torch.equal(before[name], after[name]) != ("v_proj" in name) for name in before)
+    assert len(load_file("run/adapter/adapter_model.safetensors")) == 4

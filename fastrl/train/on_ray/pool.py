@@ -26,7 +26,8 @@ def start_workers(blueprint: Blueprint) -> list[Any]:
         if needed > total:  # it may yet grow
             message = f"the workers need {needed} {resource}s, and the Ray cluster has {total:g}: waiting"
             warnings.warn(f"fastrl: {message}", RuntimeWarning, stacklevel=2)
-    actor = ray.remote(num_cpus=cpus, num_gpus=gpus, max_restarts=-1)(Worker)
+    # Each call sets its own limit. With none here, a call made during a restart would fail instead of wait.
+    actor = ray.remote(num_cpus=cpus, num_gpus=gpus, max_restarts=-1, max_task_retries=-1)(Worker)
     return [actor.remote(blueprint) for _ in range(config.rollout_workers)]
 
 
