@@ -28,11 +28,14 @@ def measure(seed: int) -> dict[str, Any]:
     for name, settings in variants.items():
         settings |= {"model": start, "sft_steps": 0}
         summary = rl if name == "rl" else runs.run(RECIPE, name, seed, **settings)[0]
+        results[name] = {key: summary[key] for key in ("scores", "stages", *FIGURES)}
         updates = stage_updates(start, name, seed, "")
         if name != "sft-slow":
-            runs.run(RECIPE, name, seed + OTHER_SEED, **settings)
+            twin, _ = runs.run(RECIPE, name, seed + OTHER_SEED, **settings)
+            results[name]["twin_forgetting"] = twin["forgetting"]
             updates |= stage_updates(start, name, seed + OTHER_SEED, "'")
-        results[name] = {key: summary[key] for key in ("scores", "stages", *FIGURES)} | analysed(updates)
+        results[name] |= analysed(updates)
+        results[name]["without_embeddings"] = analysed(updates, "embed_tokens")
     return results
 
 
@@ -41,9 +44,9 @@ def stage_updates(start: str, variant: str, seed: int, mark: str) -> dict[str, t
     return {f"{stage}{mark}": pair for stage, pair in zip("123", itertools.pairwise(models), strict=True)}
 
 
-def analysed(updates: dict[str, tuple[str, str]]) -> dict[str, Any]:
+def analysed(updates: dict[str, tuple[str, str]], *exclude: str) -> dict[str, Any]:
     """Means over the three stages. Overlaps are all between a stage of the run and one of its twin."""
-    analysis = analyse_updates(updates)
+    analysis = analyse_updates(updates, exclude=exclude)
     own = [analysis["updates"][stage] for stage in "123"]
     result: dict[str, Any] = {"norm": fmean(update["norm"] for update in own)}
     for key in ("sparsity", "bfloat16"):
@@ -76,6 +79,7 @@ def plot(results: list[dict[str, Any]]) -> None:
         }
         runs.draw(axes, curves, title=name, xlabel="after stage", ylabel="held-out score")
         axes.set_xticks(range(4), ["start", *names])
+        axes.get_legend().remove()
     curves = {
         label: [(TOLERANCES[1:], seed[variant]["sparsity"][1:]) for seed in results]
         for variant, label in labels.items()

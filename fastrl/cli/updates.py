@@ -43,6 +43,9 @@ def run(args: list[str]) -> int:
         metavar="X",
         help="The share of the weights in the equal-sized masks. Default: 0.1.",
     )
+    parser.add_argument(
+        "--exclude", nargs="+", default=(), metavar="TEXT", help="Skip tensors whose names hold any of these."
+    )
     parser.add_argument("--json", action="store_true", help="Print the result as JSON.")
     flags = parser.flags(args)
     sources = flags["sources"]
@@ -53,7 +56,7 @@ def run(args: list[str]) -> int:
     else:
         pairs = list(zip(sources[::2], sources[1::2], strict=True))
     updates = {str(number): pair for number, pair in enumerate(pairs, 1)}
-    result = analyse_updates(updates, flags["tolerances"], flags["top"])
+    result = analyse_updates(updates, flags["tolerances"], flags["top"], flags["exclude"])
     print(json.dumps(result) if flags["json"] else "\n\n".join(_sections(result, updates)))
     return 0
 
@@ -84,7 +87,7 @@ def _sections(result: Mapping[str, Any], updates: Mapping[str, tuple[str, str]])
         )
         yield table([headings, *lines])
     if skipped := result["skipped"]:
-        yield f"left out, as not in every checkpoint: {len(skipped)} tensors, such as {skipped[0]}"
+        yield f"excluded, or not in every checkpoint: {len(skipped)} tensors, such as {skipped[0]}"
 
 
 def _beside_chance(overlap: Mapping[str, float | None]) -> str:

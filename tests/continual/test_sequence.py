@@ -75,7 +75,13 @@ def test_a_run_resumes_bit_for_bit_in_a_stage_with_a_critic_and_a_reference(mode
 
 
 def test_a_supervised_stage_stops_at_its_target(model, lines):
-    settings = {"learning_rate": 1e-3, "steps": 40, "target_score": 0.9, "target_every": 2, "validation_size": 4}
+    settings = {
+        "learning_rate": 1e-3,
+        "steps": 40,
+        "target_score": 0.9,
+        "target_every": 2,
+        "validation_size": 4,
+    }
     summary = train(config(model, TAUGHT | settings, LOW | {"steps": 1}), quiet=True)
     taught = summary["stages"][0]
     *checks, last = (m["validation"] for m in lines("run/metrics.jsonl") if "validation" in m)

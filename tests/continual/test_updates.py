@@ -53,6 +53,9 @@ def test_every_figure_matches_whole_vectors_in_float64(saved):
         last = update["layers"]["layers.10"]
         assert last["sparsity"][1] == pytest.approx((size[-900:] <= 1e-5).double().mean().item())
 
+    body = analyse_updates({"a": ("start", "a")}, exclude="embed")
+    assert body["updates"]["a"]["norm"] == pytest.approx(sizes["a"][2000:].norm().item())
+
     (overlap,) = result["overlaps"]
     for tolerance, found in zip(TOLERANCES, overlap["changed"], strict=True):
         a, b = (size > tolerance for size in sizes.values())
@@ -101,6 +104,7 @@ def test_shards_runs_and_checkpoints_read_as_the_same_weights(capsys):
         ("start other", "no tensor in common"),
         ("start turned", "embed.weight is [50, 40] in start, but [40, 50] in turned"),
         ("start broken", "embed.weight holds NaN"),
+        ("start a --exclude embed layers", "leaves no tensor"),
         ("start a --top 0", "top must be"),
         ("start a --tolerances nan", "tolerances must be"),
     ],

@@ -22,10 +22,12 @@ def analyse_updates(
     updates: Mapping[str, tuple[Source, Source]],
     tolerances: Sequence[float] = TOLERANCES,
     top: float = 0.1,
+    exclude: Sequence[str] = (),
 ) -> dict[str, Any]:
     """Each update is named, and goes from one checkpoint to another. docs/continual.md explains the result.
 
-    `top` is the share of the weights in the equal-sized masks whose overlap is measured.
+    `top` is the share of the weights in the equal-sized masks whose overlap is measured. A tensor is
+    skipped if its name holds any of `exclude`.
     """
     if not updates:
         raise ValueError("there are no updates to analyse")
@@ -38,6 +40,9 @@ def analyse_updates(
     names = sorted(set.intersection(*stored), key=_naturally)
     if not names:
         raise ValueError("these checkpoints have no tensor in common, so they are not of one model")
+    parts = [exclude] if isinstance(exclude, str) else exclude
+    if not (names := [name for name in names if not any(part in name for part in parts)]):
+        raise ValueError(f"excluding {', '.join(parts)} leaves no tensor")
     tallies = {update: _Tally(*pair, names, tolerances) for update, pair in ends.items()}
     return {
         "tolerances": [*map(float, tolerances)],
