@@ -6,6 +6,7 @@ import math
 import numbers
 import threading
 from collections.abc import Callable, Mapping
+from concurrent.futures import wait
 from typing import Any
 
 from fastrl.envs.base import Context, Info, Observation, Step
@@ -22,7 +23,12 @@ def awaited(result: Any) -> Any:
         return result
     with _STARTING:
         future = _CALLER.resume(result)
-    return future.result()
+    try:
+        while not wait([future], 0.25).done:  # a call that ran out of time can be stopped only between waits
+            pass
+        return future.result()
+    finally:
+        future.cancel()
 
 
 def accepts(function: Callable[..., Any], name: str) -> bool:

@@ -64,7 +64,7 @@ class Arena:
                 thread.join(max(0.0, deadline - time.monotonic()))
 
     def _call(self, episode: Episode, call: Callable[[], Step]) -> None:
-        if self._inline:
+        if self._inline and not episode.may_wait:
             self._answered.append((episode, attempt(call)))
         else:
             self._workers.start(episode, call)
@@ -101,7 +101,7 @@ class Arena:
 
     def _finish(self, episode: Episode) -> None:
         del self._unfinished[episode]
-        if self._inline:
+        if self._inline and not episode.may_wait:
             episode.close()
         else:
             self._closing.append(threading.Thread(target=episode.close, name="fastrl-env", daemon=True))

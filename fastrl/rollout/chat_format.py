@@ -29,7 +29,7 @@ class ChatFormat:
         self._anchor = next(
             (t.content for t in special.values() if not (t.rstrip or t.single_word or t.normalized)), ""
         )
-        self._special_ids = set(special)
+        self.special_ids = set(special)
         self._special_text = re.compile("|".join(re.escape(t.content) for t in special.values()) or "(?!)")
 
     def render(self, context: Prompt, tools: Tools = ()) -> str:
@@ -41,6 +41,10 @@ class ChatFormat:
             messages, tools = tools_in_words(messages, tools), ()
         if not self.templated:
             return "".join(map(_line, messages)) + "Assistant:"
+        if messages and messages[0]["role"] == "system" and not self._knows_system:
+            messages = _alternating([messages[0] | {"role": "user"}, *messages[1:]])
+        elif self._alternates:
+            messages = _alternating(messages)
         return self._apply(messages, tools, add_generation_prompt=True)
 
     def encode(self, text: str, follows: bool) -> list[int]:
@@ -51,13 +55,17 @@ class ChatFormat:
         started = follows or self.templated or text.startswith(tokenizer.bos_token or "\0")
         return self._ids(text, not started)
 
+    def splits_special(self, text: str, at: int) -> bool:
+        first = self._special_text.search(text)
+        return bool(first and first.start() < at < first.end())
+
     @functools.cached_property
     def end_of_turn(self) -> list[int]:
         """The token with which the model should end a reply, if there is one."""
         if self.templated:
             chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _PROBE}]
             after = self.encode(self._apply(chat, ()).rpartition(_PROBE)[2], follows=True)
-            if special := [token for token in after if token in self._special_ids]:
+            if special := [token for token in after if token in self.special_ids]:
                 return special[:1]
         return [] if self.tokenizer.eos_token_id is None else [self.tokenizer.eos_token_id]
 
@@ -75,8 +83,24 @@ class ChatFormat:
     def _knows_tools(self) -> bool:
         parameters = {"type": "object", "properties": {}, "required": []}
         tool = {"type": "function", "function": {"name": _PROBE, "description": "", "parameters": parameters}}
+        roles = ["user", "assistant", "tool", "assistant", "user"]
+        chat = [{"role": role, "content": _PROBE if role == "tool" else "?"} for role in roles]
+        chat[2]["name"] = "tool"
+        # Some templates list tools, but take results only after calls in a structure of their own.
+        return self._shows(chat[:1], [tool]) and self._shows(chat)
+
+    @functools.cached_property
+    def _knows_system(self) -> bool:
+        return self._shows([{"role": "system", "content": _PROBE}, {"role": "user", "content": "?"}])
+
+    @functools.cached_property
+    def _alternates(self) -> bool:
+        user = {"role": "user", "content": _PROBE}
+        return not self._shows([user, user])
+
+    def _shows(self, messages: list[Message], tools: Tools = ()) -> bool:
         try:
-            return self.templated and _PROBE in self._apply([{"role": "user", "content": "?"}], [tool])
+            return self.templated and _PROBE in self._apply(messages, tools)
         except ValueError:
             return False
 
@@ -89,6 +113,19 @@ class ChatFormat:
 def _line(message: Message) -> str:
     space = "" if message["role"] == "assistant" else " "  # the model writes its own
     return f"{message['role'].capitalize()}:{space}{message['content']}\n"
+
+
+def _alternating(messages: list[Message]) -> list[Message]:
+    """For a template that insists on user, assistant, user: users are joined, and a silent one is added."""
+    turns: list[Message] = []
+    for message in [*messages, {"role": "assistant"}]:  # the reply to come
+        last = turns[-1]["role"] if turns else "system"
+        if message["role"] == last == "user":
+            message = message | {"content": f"{turns.pop()['content']}\n\n{message['content']}"}
+        elif message["role"] == "assistant" and last in ("system", "assistant"):
+            turns.append({"role": "user", "content": ""})
+        turns.append(message)
+    return turns[:-1]
 
 
 def tools_in_words(messages: list[Message], tools: Tools) -> list[Message]:

@@ -1,6 +1,5 @@
 """Samples a group of episodes for each problem, and scores them."""
 
-import contextlib
 import functools
 import operator
 import time
@@ -12,13 +11,13 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from fastrl.engine import Engine, SamplingParams
-from fastrl.envs import ChatEnv, make
+from fastrl.envs import make
 from fastrl.envs.base import check_count
 from fastrl.ops import _checks as check
 from fastrl.rewards.scoring import RewardError, Scorer
 from fastrl.rollout.arena import Arena, Limits
 from fastrl.rollout.chat_format import ChatFormat
-from fastrl.rollout.episode import Episode, MakeEnv
+from fastrl.rollout.episode import Episode, MakeEnv, runs_inline
 from fastrl.types import Problem, Prompt, Trajectory, Turn
 
 
@@ -103,6 +102,9 @@ class Collector:
             for index, problem in enumerate(problems)
             for _ in range(params.n)
         ]
+        if not params.ignore_eos:  # a base model's config does not name the token that its template ends with
+            ends = [token for token in self._format.end_of_turn if token < self.engine._vocab]
+            params = replace(params, stop_token_ids=(*params.stop_token_ids, *ends))
         Arena(self.engine, params, self.limits, self._inline).play(episodes)
         trajectories = [episode.trajectory() for episode in episodes]
         for error in (t.info["error"] for t in trajectories if "error" in t.info):
@@ -114,8 +116,7 @@ class Collector:
     @functools.cached_property
     def _inline(self) -> bool:
         assert self.make_env is not None
-        with contextlib.closing(ChatEnv.of(self.make_env())) as env:
-            return env.inline
+        return runs_inline(self.make_env, self.limits.timeout)
 
     @functools.cached_property
     def _format(self) -> ChatFormat:
@@ -170,6 +171,8 @@ def _scored(
     result = list(trajectories)
     for row, (index, trajectory) in enumerate(played.items()):
         info: dict[str, Any] = {"rewards": {name: column[row] for name, column in scores.by_function.items()}}
+        if trajectory.reward is not None:
+            info["env_reward"] = trajectory.reward
         if scores.extras:
             info["extras"] = {name: column[row] for name, column in scores.extras.items()}
         result[index] = replace(_paid(trajectory, scores.total[row]), info=info | {**trajectory.info})

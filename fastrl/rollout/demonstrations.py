@@ -1,5 +1,6 @@
 """Episodes that nobody sampled: written conversations, and those of an environment's scripted player."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 
 from fastrl.envs import ChatEnv
@@ -22,7 +23,8 @@ def demonstrate(make_env: MakeEnv, problem: Problem, max_turns: int) -> Iterator
             if terminated or truncated:
                 break
     finally:
-        env.close()
+        with contextlib.suppress(Exception):  # the episode is over and stands
+            env.close()
 
 
 def recited(exchanges: Sequence[Exchange], chat_format: ChatFormat, group: int = 0) -> Trajectory:

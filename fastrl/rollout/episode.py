@@ -8,9 +8,26 @@ from typing import Any
 from fastrl.envs import ChatEnv, Step
 from fastrl.rollout.chat_format import ChatFormat
 from fastrl.rollout.transcript import Transcript
+from fastrl.rollout.workers import within
 from fastrl.types import Message, Problem, Trajectory
 
 MakeEnv = Callable[[], Any]
+
+
+def runs_inline(make_env: MakeEnv, timeout: float) -> bool:
+    """Asks an environment made for the purpose. One that fails to answer has promised nothing."""
+
+    def ask() -> bool:
+        with contextlib.closing(ChatEnv.of(make_env())) as env:
+            return env.inline
+
+    return bool(within(timeout, ask).value)
+
+
+def describe(error: BaseException) -> str:
+    frames = traceback.extract_tb(error.__traceback__)
+    where = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}: {error}"[:1000] + where
 
 
 class Episode:
@@ -32,13 +49,18 @@ class Episode:
         self._opening = list(self.env.messages)
         return Step(context, info=info)
 
+    @property
+    def may_wait(self) -> bool:
+        """A function may make environments of several kinds, and only some of them inline."""
+        return self.env is not None and not self.env.inline
+
     def step(self, action: str) -> Step:
         assert self.env is not None
         return Step(*self.env.step(action))
 
     def close(self) -> None:
         if self.env is not None:
-            with contextlib.suppress(Exception):  # the episode is over and its outcome stands
+            with contextlib.suppress(Exception, SystemExit):  # the episode is over and its outcome stands
                 self.env.close()
 
     def record(self, step: Step) -> None:
@@ -60,9 +82,7 @@ class Episode:
 
     def fail(self, error: BaseException) -> None:
         """What it earned so far counts for nothing: an error is not a reward of 0."""
-        frames = traceback.extract_tb(error.__traceback__)
-        where = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
-        self._info = {"error": f"{type(error).__name__}: {error}"[:1000] + where}
+        self._info = {"error": describe(error)}
         self._terminated = False
         self.transcript.forfeit()
 

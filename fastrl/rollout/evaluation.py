@@ -39,13 +39,15 @@ def pass_at_k(samples: int, correct: int, k: int) -> float:
 
 
 def grades(trajectories: Sequence[Trajectory]) -> list[tuple[Trajectory, float]]:
-    """The scored episodes, each with its environment's verdict or its first reward function's.
+    """The scored episodes, each with its environment's verdict or pay, or else its first reward function's.
 
     In the sum of the rewards, a length penalty would hide a success.
     """
     scored = [t for t in trajectories if t.reward is not None]
     if any("success" in t.info for t in scored):
         return [(t, t.info.get("success", 0.0)) for t in scored]
+    if any(t.info.get("env_reward") for t in scored):
+        return [(t, t.info.get("env_reward", 0.0)) for t in scored]
     return [
         (t, next(x for x in [*t.info.get("rewards", {}).values(), t.reward] if x is not None)) for t in scored
     ]
@@ -69,7 +71,9 @@ def summarise(trajectories: Sequence[Trajectory]) -> dict[str, float]:
     if errors and not graded:
         raise ValueError(f"the environment failed in every episode: {errors[0]}")
     if not graded:
-        raise ValueError("no completion could be scored: the reward functions returned None for all of them")
+        played = any(isinstance(t.info.get("completion"), list) for t in trajectories)
+        who = "the environment" if played else "the reward functions"
+        raise ValueError(f"no completion could be scored: {who} returned None for all of them")
     groups = defaultdict(list)
     for trajectory, grade in graded:
         groups[trajectory.group].append(grade >= 1)

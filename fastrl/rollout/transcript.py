@@ -91,7 +91,11 @@ class Transcript:
         """How much of `rest` is an end-of-turn token or stop string that this action's ids hold already."""
         action, decode = self._pieces[index], self._format.tokenizer.decode
         said = decode(action.ids)
+        if not said.startswith(action.text):  # the text lacks a special token that was sampled within it
+            last = [token for token in action.ids[-1:] if token in self._format.special_ids]
+            said = decode(action.ids, skip_special_tokens=True) + decode(last)
         ending = said[len(action.text) :] if said.startswith(action.text) else decode(action.ids[-1:])
-        if ending and (rest.startswith(ending) or rest.lstrip(" ").startswith(ending)):
-            return rest.index(ending) + len(ending)
-        return 0
+        if not ending or not (rest.startswith(ending) or rest.lstrip(" ").startswith(ending)):
+            return 0
+        end = rest.index(ending) + len(ending)
+        return 0 if self._format.splits_special(rest, end) else end

@@ -53,6 +53,8 @@ class Workers(Generic[Key]):
                 thread, outcome = self._done.get(wait, max(0.0, deadline - time.monotonic()))
             except queue.Empty:
                 if time.monotonic() < deadline:
+                    if wait:
+                        continue
                     return
                 _abandon(oldest)
                 late = TimeoutError(f"no answer in {self._timeout:g} s; --env-timeout sets the limit")
@@ -83,6 +85,16 @@ class Workers(Generic[Key]):
             pass
         except BaseException as error:
             self._done.put((threading.current_thread(), Outcome(error=error)))
+
+
+def within(seconds: float, call: Callable[[], Any]) -> Outcome:
+    """One call, on a thread of its own."""
+    workers = Workers[None](1, seconds)
+    try:
+        workers.start(None, call)
+        return next(workers.finished(wait=True))[1]
+    finally:
+        workers.abandon()
 
 
 def _abandon(thread: threading.Thread) -> None:

@@ -11,6 +11,7 @@ from fastrl.rewards.arguments import Batch, TrainerState, select
 from fastrl.rewards.loading import load_reward
 from fastrl.rewards.scoring import Scorer
 from fastrl.rollout.episode import MakeEnv
+from fastrl.rollout.workers import within
 from fastrl.train.config import TrainConfig
 from fastrl.train.loop import HELD_OUT_SEEDS
 from fastrl.train.settings.sampling import SamplingSettings
@@ -70,25 +71,20 @@ def env_factory(config: SamplingSettings, given: MakeEnv | None = None) -> MakeE
         return None
     if config.env.endswith(" (from Python)") and given is None:
         raise ValueError(f"the environment {config.env} must be passed as env= in Python, or named by --env")
-    tools = []
-    if config.tools:
-        from fastrl.envs.tools import by_name
-
-        tools = [tool for spec in config.tools for tool in by_name(spec)]
     bare = functools.partial(given or functools.partial(make, config.env), **config.env_args)
 
     def make_env() -> ChatEnv:
         # As a transform, the limit lets a reward for the end of the episode be paid.
         env = ChatEnv(bare(), config.system_prompt).append_transform(TurnLimit(config.max_turns))
-        return env.append_transform(Tools(*tools)) if tools else env
+        return env.append_transform(Tools(*config.tools)) if config.tools else env
 
     try:
         trial = make_env()
     except (ValueError, ImportError):
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise ValueError(f"making environment {config.env} raised {type(error).__name__}: {error}") from error
-    trial.close()
+    within(config.env_timeout, trial.close)  # as after an episode, a failure to close costs nothing
     if config.data is not None and not trial.takes_problems:
         raise ValueError(f"environment {config.env} cannot use --data: its reset() takes no `problem`")
     return make_env

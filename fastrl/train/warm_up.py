@@ -1,6 +1,8 @@
 """Supervised steps on an environment's scripted player, so that RL has something to start from."""
 
+import functools
 import random
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -8,17 +10,22 @@ import torch
 
 from fastrl.models.loading import Model, Tokenizer, load_model, load_tokenizer, resolve_device, save_model
 from fastrl.models.scratch import scratch_model, scratch_shape, scratch_tokenizer
+from fastrl.rewards.reward_model import _max_tokens
 from fastrl.rollout.chat_format import ChatFormat
 from fastrl.rollout.demonstrations import Exchange, demonstrate, recited
+from fastrl.rollout.episode import describe, runs_inline
+from fastrl.rollout.workers import attempt, within
 from fastrl.train.config import TrainConfig
 from fastrl.train.loop import seeded
 from fastrl.train.progress import Display
 from fastrl.train.run_folder import RunFolder
 from fastrl.train.supervised import SupervisedLearner
 from fastrl.train.tasks import Task
+from fastrl.types import Trajectory
 
 FOLDER = "start"
 TOKENIZER_EPISODES = 256  # of each task
+HOPELESS = 8  # if a batch begins with this many lost episodes, the environment is taken to be broken
 
 
 def warmed_up(config: TrainConfig, tasks: Sequence[Task], run: RunFolder, display: Display) -> TrainConfig:
@@ -36,14 +43,27 @@ def demonstrations(
     config: TrainConfig, tasks: Sequence[Task], key: str, count: int
 ) -> Iterator[list[Exchange]]:
     """Episodes of each task in turn, on training problems that depend on `key` and the run's seed alone."""
+    inline = [runs_inline(task.make_env, config.env_timeout) for task in tasks if task.make_env]
+    lost: list[str] = []
     for index in range(count):
         task, name = tasks[index % len(tasks)], f"{config.seed} {key} {index}"
         assert task.make_env is not None
         problem = seeded(random.Random(name).choice(task.problems), f"seed of {name}")
-        try:
-            yield list(demonstrate(task.make_env, problem, config.max_turns))
-        except NotImplementedError as error:
-            raise ValueError(f"sft_steps needs a scripted player, but {error}") from None
+        call = attempt if inline[index % len(tasks)] else functools.partial(within, config.env_timeout)
+        advance = functools.partial(next, demonstrate(task.make_env, problem, config.max_turns), None)
+        episode = []
+        while (outcome := call(advance)).value:
+            episode.append(outcome.value)
+        if isinstance(outcome.error, NotImplementedError):
+            raise ValueError(f"sft_steps needs a scripted player, but {outcome.error}")
+        if outcome.error is None:
+            yield episode
+            continue
+        lost.append(describe(outcome.error))
+        if len(lost) == index + 1 == min(count, HOPELESS):
+            raise ValueError(f"the environment failed in {len(lost)} demonstrations in a row: {lost[0]}")
+    if lost:
+        warnings.warn(f"fastrl: a demonstration was lost to {lost[0]}", RuntimeWarning, stacklevel=1)
 
 
 def _starting_point(config: TrainConfig, tasks: Sequence[Task]) -> tuple[Model, Tokenizer, float]:
@@ -60,9 +80,24 @@ def _starting_point(config: TrainConfig, tasks: Sequence[Task]) -> tuple[Model, 
     return scratch_model(*shape, tokenizer, config.seed), tokenizer, 3e-3
 
 
+def _fitted(episode: list[Exchange], chat_format: ChatFormat, context: int) -> Trajectory:
+    """As in a rollout, a full context ends the episode."""
+    whole = recited(episode, chat_format)
+    for number, turn in enumerate(whole.turns):
+        length = turn.end - max((start for start in whole.branches if start <= turn.start), default=0)
+        if length > context:
+            if not number:
+                raise ValueError(
+                    f"a demonstration's first turn has {length} tokens; the model takes {context}"
+                )
+            return recited(episode[:number], chat_format)
+    return whole
+
+
 def _train(config: TrainConfig, tasks: Sequence[Task], folder: Path, display: Display) -> None:
     model, tokenizer, usual_rate = _starting_point(config, tasks)
     chat_format, steps = ChatFormat(tokenizer, config.chat_template), config.sft_steps
+    context = _max_tokens(model, tokenizer)
     learner = SupervisedLearner(model.to(resolve_device(config.device)), config)
     for step in range(steps):
         display.activity("warming up", step, steps)
@@ -70,7 +105,7 @@ def _train(config: TrainConfig, tasks: Sequence[Task], folder: Path, display: Di
         share = min(20 * (step + 1) / steps, 1.0, 3 * (1 - step / steps))
         learner.optimizer.param_groups[0]["lr"] = share * (config.sft_learning_rate or usual_rate)
         episodes = demonstrations(config, tasks, f"step {step}", config.sft_episodes)
-        metrics = learner.update([recited(episode, chat_format) for episode in episodes])
+        metrics = learner.update([_fitted(episode, chat_format, context) for episode in episodes])
         if (step + 1) % max(1, steps // 5) == 0:
             display.say(f"warm-up {step + 1}/{steps}  loss {metrics['loss']:.4f}")
     save_model(model, tokenizer, folder)

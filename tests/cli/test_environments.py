@@ -3,11 +3,13 @@ import shutil
 from pathlib import Path
 
 import pytest
+import tiny
 from safetensors.torch import load_file
 
 from fastrl.envs import make
 from fastrl.train import EvalConfig, TrainConfig, evaluate, load_config
 from fastrl.train import train as run_training
+from fastrl.train.tasks import env_factory
 
 ENVS = """
 from fastrl.envs import Env
@@ -145,3 +147,71 @@ def test_an_environment_given_in_python(fastrl, model):
     summary = run_training(config, env=nim, quiet=True)
     assert summary["before"] == evaluate(EvalConfig(limit=4, **small), env=nim, quiet=True)
     assert fastrl("train --out run --resume").failed_with("nim (from Python) must be passed as env=")
+
+
+FLAKY = """
+from fastrl.envs import Tools, make
+
+class Flaky:
+    def __init__(self, every=4):
+        self.every = every
+
+    def reset(self, seed):
+        self.seed = seed
+        return "go", {}
+
+    def step(self, action):
+        return "", 1, True, False, {}
+
+    def demonstrate(self):
+        return "ok" if self.seed % self.every else [][0]
+
+    def close(self):
+        raise OSError("cannot close")
+
+class Wordy(Flaky):
+    def step(self, action):
+        return "x" * 150, 1, False, False, {}
+
+    def demonstrate(self):
+        return "ok"
+
+def searching():
+    return make("nim").append_transform(Tools("search:flaky.py.txt"))
+
+def penalty(completions):
+    return [-0.1] * len(completions)
+"""
+
+
+@pytest.fixture
+def flaky(play):
+    Path("flaky.py").write_text(FLAKY)
+    return lambda flags: play(f"--env flaky.py:Flaky --steps 1 {flags}")
+
+
+def test_a_warm_up_outlives_some_crashes_but_not_all(flaky):
+    result = flaky("--sft-steps 1 --sft-episodes 16")
+    assert result.status == 0
+    assert "a demonstration was lost to IndexError" in result.err
+    broken = flaky("--sft-steps 1 --env-args every=1 --out other")
+    assert broken.failed_with("demonstrations in a row", "IndexError", "flaky.py")
+
+
+def test_a_warm_up_stays_within_the_models_context(flaky):
+    model = tiny.save(Path("gpt2"), "gpt2")  # it has no position past its last
+    flags = f"--model {model} --env flaky.py:Wordy --max-turns 4 --sft-steps 1 --sft-episodes 2"
+    assert flaky(flags).status == 0
+
+
+def test_an_added_reward_does_not_hide_the_environments_own(flaky, read):
+    assert flaky("--reward flaky.py:penalty").status == 0
+    assert read("run/summary.json")["eval_before"] == 1
+
+
+def test_a_tool_that_the_environment_has_can_be_named_again(flaky):
+    Path("flaky.py.txt").write_text("Oslo lies on a fjord.")
+    config = EvalConfig(env="flaky.py:searching", tools=["search:flaky.py.txt"])
+    env = env_factory(config)()
+    env.reset(0)
+    assert [schema["function"]["name"] for schema in env.tools] == ["search"]

@@ -9,6 +9,7 @@ import tiny
 
 from fastrl.envs import ChatEnv, Context, make
 from fastrl.envs.adapters import global_random
+from fastrl.envs.adapters.evaluated import harmless
 
 EASY = "game:GuessTheNumber-v0-easy"
 
@@ -133,3 +134,28 @@ def test_verifiers_that_evaluate_answers_are_given_no_code(rg, name, tmp_path):
     env.reset(0)
     assert env.step(f"open({str(tmp_path / 'made')!r}, 'w').close()").reward == 0
     assert not list(tmp_path.iterdir())
+    through_gem = make(f"gem:rg:{name}") if importlib.util.find_spec("gem") else env
+    through_gem.reset(0)
+    assert through_gem.step(f"\\boxed{{open({str(tmp_path / 'made')!r}, 'w').close()}}").reward == 0
+    assert not list(tmp_path.iterdir())
+
+
+def test_gems_reasoning_gym_scores_an_honest_answer(gem, rg):
+    env = make("gem:rg:countdown")
+    env.reset(0)
+    assert env.step(f"\\boxed{{{env.env.data['answer']}}}").reward == 1
+
+
+def test_only_literals_and_small_arithmetic_are_evaluated():
+    fine = [
+        "(3 + 4)*5/2",
+        "3*4 = 12",
+        "[['Q', '_']]",
+        "1 2 3",
+        "ABCD",
+        "-Integral(x*cos(x), x)",
+        "2*x**(3/2) + exp(3*x + 1)*(x + 1)**4 + C",
+    ]
+    huge = ["9**9**9", "9999999!", "[0]*9999999999", "1<<9999999999", "1e999999999", "exp(exp(exp(99)))"]
+    code = ["[0 for a.b in [1]]", "entry['answer']", "oracle_answer", "f(1)", "sin('1')", "-" * 9000 + "1"]
+    assert [answer for answer in fine + huge + code if harmless(answer)] == fine

@@ -1,6 +1,7 @@
 import contextlib
 import itertools
 import json
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -152,3 +153,16 @@ def test_the_kl_penalty_matches_transformers_from_many_threads(kind, tmp_path):
         kl = sum(-2.0 - table[index, token].item() for index, token in enumerate(tokens))
         assert (reward, info["metrics"]["reference_kl"]) == pytest.approx((1 - 0.5 * kl, kl), abs=1e-3)
     assert chat_with(KLPenalty(reference), env=make("guess-number")).step("99")[1] == 0
+
+
+def test_added_tools_keep_the_settings_that_they_do_not_name():
+    own = Tools("calculator", max_calls=1, timeout=0.01, reward=0.5)
+    chat = chat_with(own, Tools(tool(lambda: time.sleep(2), name="nap"), reward=0.25), env=make("nim"))
+    context, reward, *_ = chat.step(call("nap"))
+    assert (said(context)[-1], reward) == ("Error: timed out after 0.01 s", 0.25)
+    assert chat.step(call(expression="1"))[4]["metrics"]["tool_calls"] == 1
+
+
+def test_a_call_in_an_unfinished_thought_is_none():
+    chat = chat_with(Tools("calculator"), env=make("nim"))
+    assert chat.step(f"<think>Perhaps {call(expression='1')}, or")[4]["metrics"]["tool_calls"] == 0

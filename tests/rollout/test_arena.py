@@ -229,3 +229,55 @@ def test_a_model_can_play_the_partner(engine):
 def test_an_instance_is_refused(engine):
     with pytest.raises(TypeError, match="each episode needs a new environment"):
         collect(engine, Count(), [0])
+
+
+@pytest.mark.filterwarnings("ignore:fastrl. an episode was lost")
+def test_an_environment_that_fails_the_first_time_it_is_made_does_not_stop_the_run(engine):
+    made = []
+
+    def flaky():
+        made.append(None)
+        if len(made) == 1:
+            raise OSError("not yet")
+        return Count()
+
+    assert [t.reward for t in collect(engine, flaky, [0], PARAMS)] == [6, 6]
+
+
+@pytest.mark.filterwarnings("ignore:fastrl. an episode was lost")
+def test_an_async_call_that_hangs_is_cancelled(engine):
+    cancelled = threading.Event()
+
+    class Hangs(Count):
+        async def step(self, action):
+            try:
+                await asyncio.sleep(1000)
+            finally:
+                cancelled.set()
+
+    collect(engine, Hangs, [0], SamplingParams(max_tokens=1), timeout=1)
+    assert cancelled.wait(30)
+
+
+def test_only_environments_that_promise_it_run_inline(engine):
+    made, threads = [], set()
+
+    class Waits(Count):
+        def pause(self):
+            threads.add(threading.current_thread())
+
+    def mixture():
+        made.append(Waits() if made else make("nim"))
+        return made[-1]
+
+    collect(engine, mixture, [0], PARAMS)
+    assert threads
+    assert threading.current_thread() not in threads
+
+
+@torch.no_grad()
+def test_a_small_cache_changes_no_episode_that_fits(engine):
+    small = Engine(MODEL, tiny.tokenizer(), cache_bytes=8 * 4096)
+    evicted, kept = (collect(one, Count, range(8), PARAMS) for one in (small, engine))
+    assert [t.token_ids for t in evicted] == [t.token_ids for t in kept]
+    assert evicted[-1].logprobs == pytest.approx(oracle_logprobs(evicted[-1]), abs=1e-4)

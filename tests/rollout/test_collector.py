@@ -35,6 +35,7 @@ def test_each_trajectory_has_its_own_prompt_reward_and_log_probs(engine):
         (2, None),
         (2, None),
     ]
+    assert metrics.pop("scoring_seconds") >= 0
     assert metrics == {"rewards/answer_as_reward": 2}
     model = tiny.model()
     for t in trajectories:

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from fastrl.envs.adapters.evaluated import guarded_score
 from fastrl.envs.adapters.global_random import GlobalRandom, narrowed
 from fastrl.envs.base import Context, Env, Info, Step, check_flag
 
@@ -100,6 +101,8 @@ class _OwnRandom:
         with self.stream.lent():  # constructors call reset()
             self._env = make()
         home = type(self._env).__module__
+        if home == "gem.envs.reasoning_gym":
+            self._env.reward_fn = functools.partial(guarded_score, self._env.ds)
         self._steps_draw = not home.startswith("gem.envs.") or "game_env" in home  # GEM's graders do not
 
     def __getattr__(self, name: str) -> Any:

@@ -3,32 +3,14 @@
 import dataclasses
 import difflib
 import functools
-import inspect
-import re
-import sys
 from typing import Any
 
+from fastrl.envs.adapters.evaluated import guarded_score
 from fastrl.envs.adapters.global_random import GlobalRandom, narrowed
 from fastrl.envs.base import Env, Info, Step
 from fastrl.rewards.extraction import marked_answer
 
 INSTRUCTION = "Put your final answer between <answer> and </answer>."
-_FUNCTIONS = {
-    "sin",
-    "cos",
-    "tan",
-    "sec",
-    "csc",
-    "cot",
-    "asin",
-    "acos",
-    "atan",
-    "exp",
-    "log",
-    "ln",
-    "sqrt",
-    "pi",
-}
 
 
 class ReasoningGym(Env):
@@ -60,9 +42,7 @@ class ReasoningGym(Env):
         return f"{self.entry['question'].rstrip()}\n\n{INSTRUCTION}", {"success": False}
 
     def step(self, action: str) -> Step:
-        answer = _answer(action)
-        refused = _runs_answers(self.dataset.__module__) and _may_call(answer)
-        score = 0.0 if refused else float(self.dataset.score_answer(answer or None, self.entry))
+        score = guarded_score(self.dataset, _answer(action) or None, self.entry)
         return Step([], score, True, False, {"success": score >= 1})
 
     def demonstrate(self) -> str:
@@ -77,21 +57,3 @@ def _answer(action: str) -> str:
     if tag:
         return tail.partition("</answer>")[0].strip()
     return ("\\boxed" in said and marked_answer(said)) or said.strip()
-
-
-@functools.cache
-def _runs_answers(module: str) -> bool:
-    """Some verifiers hand the model's answer to eval(), themselves or through sympy."""
-    try:
-        source = inspect.getsource(sys.modules[module])
-    except (OSError, TypeError, KeyError):
-        return False
-    return re.search(r"(?:\beval|parse_expr|sympify)\((?:[\w.]*answer|user_)", source) is not None
-
-
-def _may_call(answer: str) -> bool:
-    """Whether evaluating it could call anything but elementary functions."""
-    if "(" not in answer:
-        return False
-    words = set(re.findall(r"[^\W\d]\w+", answer))
-    return bool(words - _FUNCTIONS or re.search(r"""['"\\]|[^\x00-\x7f]""", answer))
