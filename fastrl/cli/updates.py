@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from fastrl.cli.flags import Parser
-from fastrl.train import analyse_updates, load_config, warm_up
+from fastrl.train import analyse_updates, warm_up
+from fastrl.train.config_files import _read
 from fastrl.train.continual.stages import model_folder
 from fastrl.train.continual.tables import table
 from fastrl.train.continual.updates import SHARES, TOLERANCES
@@ -25,7 +26,7 @@ def run(args: list[str]) -> int:
         "sources",
         nargs="+",
         metavar="RUN | BEFORE AFTER",
-        help="A folder of `fastrl train`, for the update of each of its stages; or pairs, each of two "
+        help="A run folder, for the update of each of its stages; or pairs, each of two "
         "models, run folders or checkpoint files.",
     )
     parser.add_argument(
@@ -62,9 +63,12 @@ def run(args: list[str]) -> int:
 
 
 def _stages_of(folder: Path) -> list[tuple[str, str]]:
-    config = load_config(folder / "config.toml")
-    start = folder / warm_up.FOLDER if (folder / warm_up.FOLDER).is_dir() else config.model
-    stages = itertools.takewhile(Path.is_dir, (folder / model_folder(i) for i in range(len(config.tasks))))
+    """Of any kind of run. Supervised steps before RL are no part of its update."""
+    warmed_up = (folder / warm_up.FOLDER, folder / "sft" / "model")
+    start = next(filter(Path.is_dir, warmed_up), None) or _read(folder / "config.toml").get("model")
+    if start is None:
+        raise ValueError(f"{folder / 'config.toml'} names no model: give a BEFORE and an AFTER")
+    stages = itertools.takewhile(Path.is_dir, (folder / model_folder(i) for i in itertools.count()))
     return list(itertools.pairwise(map(str, [start, *([*stages] or [folder])])))
 
 

@@ -13,6 +13,7 @@ from fastrl.train.on_ray import setup as on_ray
 from fastrl.train.progress import Display
 from fastrl.train.rlhf.chain import train_rlhf
 from fastrl.train.run_folder import RunFolder
+from fastrl.train.unused import warn_of_unused
 from fastrl.train.warm_up import warmed_up
 
 
@@ -36,17 +37,19 @@ def train(
     config = judged.naming(config, judge)
     make_loop = on_ray.loop_maker(rewards, env) if config.rollout_workers else setup.make_loop
     ranks = distributed.join(config)
-    if (config.tasks or config.reward_pairs) and (rewards or env):
-        raise ValueError("rewards= and env= cannot replace those of tasks, nor the model of reward_pairs")
-    if config.reward_pairs:
-        return train_rlhf(config, judge, resume=resume, quiet=quiet)
-    if config.tasks:
+    if config.tasks or config.reward_pairs:
+        if rewards or env:
+            raise ValueError("rewards= and env= cannot replace those of tasks, nor the model of reward_pairs")
+        warn_of_unused(config)
+        if config.reward_pairs:
+            return train_rlhf(config, judge, resume=resume, quiet=quiet)
         return train_in_sequence(config, resume=resume, quiet=quiet)
     config = tasks.naming(config, env)
     task = (judged.make_task if config.judge else tasks.make_task)(config, rewards, env)
     if rewards and task.scorer:  # or the stored config would claim, and later resume with, another reward
         names = tuple(f"{name} (from Python)" for name in task.scorer.functions)
         config = config.model_copy(update={"reward": names})
+    warn_of_unused(config)
 
     by_flags = not (rewards or env or judge)
     if ranks:

@@ -161,3 +161,41 @@ def test_mistakes_are_explained(models, write, command):
     assert "step 1/1" in command("dpo dpo.toml")
     with pytest.raises(TypeError, match="SftConfig"):
         sft(DpoConfig(data="data.jsonl"))
+
+
+def label(i, probability, source="person"):
+    sides = {"chosen": f"Human: {i}\n\nAssistant: yes", "rejected": "no"}
+    return {"version": 1, "source": source, "prompt": f"say {i}", **sides, "probability": probability}
+
+
+def test_sft_imitates_only_the_winners_of_a_judges_labels(write):
+    examples = read_demonstrations(write([label(i, p) for i, p in enumerate([1, 0.5, None, 0.2])]))
+    assert [(e.prompt, *e.answers) for e in examples.kept] == [
+        ("say 0", label(0, 1)["chosen"]),
+        ("say 3", "no"),
+    ]
+    assert (examples.rows("tie"), examples.rows("skipped")) == (
+        ["data.jsonl, line 2"],
+        ["data.jsonl, line 3"],
+    )
+
+
+def test_labels_of_several_judges_are_counted_and_their_columns_are_fixed(models, write, command):
+    data = write([label(0, 1), label(1, 1, "llm:x"), label(2, 1, "llm:x")])
+    line = f"dpo --model {models / 'llama'} --data {data} --steps 0"
+    assert "2 judges are used together: 2 by 'llm:x', 1 by 'person'" in command(line)
+    assert "judge's labels" in command(f"{line} --chosen-column rejected --rejected-column chosen", 1)
+
+
+def test_a_file_with_no_answers_is_named_with_its_columns(write, command):
+    assert "among 'prompt';" in command(f"dpo --data {write([{'prompt': 'a'}])}", 1)
+
+
+def test_offline_settings_with_no_effect_warn_and_the_update_can_be_analysed(models, write, command):
+    settings = {"steps": 1, "epochs": 3, "max_length": 300}
+    with pytest.warns(RuntimeWarning) as caught:
+        dpo(DpoConfig(model=models / "llama", data=write(PAIRS), out="run", **settings), quiet=True)
+    said = " ".join(str(warning.message) for warning in caught)
+    assert "epochs has no effect" in said
+    assert "reads only 256 tokens" in said
+    assert command("updates run --json") == command(f"updates {models / 'llama'} run --json")

@@ -3,8 +3,9 @@
 import os
 from pathlib import Path
 
-from fastrl.envs.data import columns, dialogue
+from fastrl.envs.data import columns, dialogue, verdicts
 from fastrl.envs.data.examples import Example, Examples
+from fastrl.envs.data.tables import Table
 from fastrl.rewards.answers import Answer
 from fastrl.types import Prompt
 
@@ -27,6 +28,8 @@ def read_demonstrations(
         raise ValueError(_no_answers(path.name, table.columns))
 
     examples = Examples(compared=False, trimmed=table.delimiter is not None)
+    if answer_column in (None, "chosen") and verdicts.holds_labels(table.columns):
+        return _winners(table, context, examples)
     for source, cells in table.rows:
         prompt = context.prompt(source, cells)
         chat = dialogue.from_transcript(dialogue.as_part(source, cells.get(whole))) if whole else ""
@@ -46,6 +49,21 @@ def read_demonstrations(
         prompt = context.with_opening(source, cells, prompt)
         example = Example(source, prompt, [answer], [0.0], context.tools(source, cells))
         examples.add(example, [answer if usable else None], "empty")
+    return examples
+
+
+def _winners(table: Table, context: dialogue.Context, examples: Examples) -> Examples:
+    """Of a judge's labels. After a tie or a skip, `chosen` is only the answer that came first."""
+    for source, cells in table.rows:
+        answers, scores = verdicts.label(source, cells)
+        examples.judges[str(cells.get("source"))] += 1
+        if scores is None or scores[0] == scores[1]:
+            examples.note("tie" if scores else "skipped", source)
+            continue
+        prompt = cells["prompt"] if isinstance(cells.get("prompt"), str) else context.prompt(source, cells)
+        answer = answers[scores[1] > scores[0]]
+        usable = prompt and dialogue.says_something(answer)
+        examples.add(Example(source, prompt, [answer], [0.0]), [answer if usable else None], "empty")
     return examples
 
 

@@ -1,5 +1,6 @@
 """What supervised and preference data become, with an account of every row that is not used as it stands."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -41,6 +42,7 @@ class Examples:
     running_text: bool = False  # the prompts are the shared beginnings of plain texts, and so no messages
     kept: list[Example] = field(default_factory=list)
     noted: dict[str, list[str]] = field(default_factory=dict)  # LEFT_OUT or CHANGED -> sources
+    judges: Counter[str] = field(default_factory=Counter)  # of a file of labels: how many each gave
 
     def note(self, reason: str, source: str) -> None:
         self.noted.setdefault(reason, []).append(source)
@@ -75,6 +77,9 @@ class Examples:
     def describe(self) -> Iterator[str]:
         if self.running_text and self.kept:
             yield "no prompt column, so answers are read as whole texts; --prompt-column names one"
+        if len(self.judges) > 1:
+            counts = ", ".join(f"{count} by {judge!r:.80}" for judge, count in self.judges.most_common())
+            yield f"the labels of {len(self.judges)} judges are used together: {counts}"
         for outcome, reasons in (("left out", LEFT_OUT), ("changed", CHANGED)):
             for reason, meaning in reasons.items():
                 if rows := self.rows(reason):

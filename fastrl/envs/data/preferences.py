@@ -21,16 +21,17 @@ def read_preferences(
     """Pairs, rankings, or a judge's labels. Any fault is a ValueError that names the file."""
     path = Path(path).expanduser()
     table = dialogue.open_table(path, [*verdicts.NAMES, prompt_column, chosen_column, rejected_column])
-    is_labels = {*table.columns} >= verdicts.LABEL_COLUMNS
     others = [name for name in table.columns if name not in (chosen_column, rejected_column)]
     context = dialogue.Context(path.name, others, prompt_column)
-    others = [name for name in table.columns if name not in context.names]
-    layout = verdicts.find_layout(path.name, others, chosen_column, rejected_column)
+    layout = verdicts.find_layout(path.name, table.columns, context.names, chosen_column, rejected_column)
+    is_labels = layout is verdicts.label
     examples = Examples(compared=True, trimmed=bool(table.delimiter and context.names))
 
     def rows() -> Iterator[Example]:
         for source, cells in table.rows:
-            answers, scores = (verdicts.label if is_labels else layout)(source, cells)
+            answers, scores = layout(source, cells)
+            if is_labels:
+                examples.judges[str(cells.get("source"))] += 1
             as_asked = is_labels and isinstance(cells.get("prompt"), str)
             prompt = cells["prompt"] if as_asked else context.prompt(source, cells)
             if scores is None:

@@ -47,10 +47,23 @@ NAMES = (*CHOSEN, *LISTS, *SCORE, *RANK, *(first for first, _ in SIDES))
 LABEL_VERSION, LABEL_COLUMNS = 1, {"version", "source", "prompt", "chosen", "rejected", "probability"}
 
 
-def find_layout(file: str, names: Sequence[str], chosen: str | None, rejected: str | None) -> Layout:
+def holds_labels(names: Sequence[str]) -> bool:
+    return {*names} >= LABEL_COLUMNS
+
+
+def find_layout(
+    file: str, all_names: Sequence[str], prompt: Sequence[str], chosen: str | None, rejected: str | None
+) -> Layout:
+    """`prompt`: the columns that are taken already."""
+    names = [name for name in all_names if name not in prompt]
+
     def find(*wanted: str) -> str | None:
         return columns.first_of(file, names, wanted)
 
+    if holds_labels(all_names):
+        if chosen not in (None, "chosen") or rejected not in (None, "rejected"):
+            raise ValueError(f"{file} holds a judge's labels: give no --chosen-column or --rejected-column")
+        return label
     better = columns.first_of(file, names, CHOSEN, "--chosen-column", chosen)
     worse = columns.first_of(file, names, REJECTED, "--rejected-column", rejected)
     if better and worse:
@@ -65,7 +78,7 @@ def find_layout(file: str, names: Sequence[str], chosen: str | None, rejected: s
         if scores and find(*TEXT):
             return scored_answer
     raise ValueError(
-        f"{file}: no pairs or rankings among {columns.listed(names)}; "
+        f"{file}: no pairs or rankings among {columns.listed(all_names)}; "
         "name the columns with --chosen-column and --rejected-column"
     )
 

@@ -40,12 +40,13 @@ class LabelStore:
         return sum(giver == source for giver, _ in self._labels)
 
     def has(self, source: str, pair: Pair) -> bool:
-        return (source, _identity(pair)[0]) in self._labels
+        """Identical answers tie, and need no label."""
+        return same(pair.a, pair.b) or (source, _identity(pair)[0]) in self._labels
 
     def get(self, source: str, pair: Pair) -> float | None:
         """The probability that `pair.a` is better, in whichever order it was asked. Raises KeyError."""
         key, swapped = _identity(pair)
-        return _turned(self._labels[source, key], swapped)
+        return 0.5 if same(pair.a, pair.b) else _turned(self._labels[source, key], swapped)
 
     def add(self, source: str, pair: Pair, probability: float | None, left: str | None = None) -> None:
         """On return the label is on the disk. `left`, "a" or "b", is what a person saw on that side."""
@@ -105,7 +106,9 @@ class LabelStore:
                 raise ValueError(f"it has version {record['version']!r}, and this fastrl reads {VERSION}")
         source = str(record["source"])
         key, swapped = _identity(Pair(record["prompt"], record["chosen"], record["rejected"]))
-        self._labels[source, key] = _turned(checked(source, record["probability"]), swapped)
+        probability = checked(source, record["probability"])
+        if not same(record["chosen"], record["rejected"]):
+            self._labels[source, key] = _turned(probability, swapped)
 
 
 class Remembering:
@@ -120,11 +123,11 @@ class Remembering:
         self.store.refresh()
         new: dict[bytes, Pair] = {}
         for pair in pairs:
-            if not same(pair.a, pair.b) and not self.store.has(self.source, pair):
+            if not self.store.has(self.source, pair):
                 new.setdefault(_identity(pair)[0], pair)
         if new:
             self._ask(list(new.values()))
-        return [0.5 if same(pair.a, pair.b) else self.store.get(self.source, pair) for pair in pairs]
+        return [self.store.get(self.source, pair) for pair in pairs]
 
     def _ask(self, pairs: list[Pair]) -> None:
         def give(index: int, probability: float | None, left: str | None = None) -> None:

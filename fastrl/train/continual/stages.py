@@ -73,6 +73,8 @@ def _stage(run: TrainConfig, table: Mapping[str, Any]) -> Stage:
         raise ValueError(f"{shared[0]} is the same for all tasks: set it above the first [[tasks]]")
     name = own.pop("name", None)
     config = TrainConfig(**_inherited(run, own))
+    if config.algorithm in ("sea", "mtpo"):
+        raise ValueError(f"{config.algorithm} learns from a judge, which a sequence of tasks cannot have")
     if name is None:
         name = Path(config.data).stem if config.data else re.split("[:/]", config.env or "sums")[-1]
     if not (isinstance(name, str) and name.strip() and name.isprintable()):

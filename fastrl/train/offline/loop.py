@@ -20,6 +20,7 @@ from fastrl.models.loading import Tokenizer, resolve_device
 from fastrl.train.base_loop import Activity, Assessment, BaseLoop
 from fastrl.train.job import run_job
 from fastrl.train.offline.config import OfflineSettings
+from fastrl.train.unused import warn_of_unused
 from fastrl.train.updater import Metrics, Updater
 from fastrl.types import Problem, Trajectory
 
@@ -35,7 +36,7 @@ class OfflineLoop(BaseLoop):
     def __init__(self, learner: Updater, tokenizer: Tokenizer, examples: Examples) -> None:
         super().__init__(learner, tokenizer)
         self.examples = examples
-        self.training, self.held_out = _split(examples, self.config)
+        self.training, self.held_out = split(examples, self.config)
         self._steps_per_epoch = math.ceil(len(self.training) / self.config.batch_size)
         self._epoch, self._order = -1, list[Example]()
 
@@ -101,7 +102,7 @@ class OfflineLoop(BaseLoop):
             raise ValueError(f"the examples in {self.config.data} have changed since")
 
 
-def _split(examples: Examples, config: OfflineSettings) -> tuple[list[Example], list[Example]]:
+def split(examples: Examples, config: OfflineSettings) -> tuple[list[Example], list[Example]]:
     if not examples.kept:
         raise ValueError(f"{config.data} has nothing to learn from: {'; '.join(examples.describe())}")
     if not config.eval_size:
@@ -125,6 +126,7 @@ def placement(config: OfflineSettings) -> tuple[torch.device, bool]:
 def run_offline(
     loop: Callable[[Any], OfflineLoop], next_step: str, config: OfflineSettings, resume: bool, quiet: bool
 ) -> dict[str, Any]:
+    warn_of_unused(config)
     summary = run_job(config, lambda *_: loop(config), resume=resume, quiet=quiet)
     if not quiet:
         print(f"next: {next_step.format(model=shlex.quote(str(Path(summary['out'], 'model'))))}")

@@ -1,6 +1,7 @@
 """Examples as the tokens that a model is trained on."""
 
 import json
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -32,6 +33,9 @@ def tokenizer_of(config: OfflineSettings) -> Tokenizer:
 
 def length_limit(config: OfflineSettings, model: Model, tokenizer: Tokenizer) -> int:
     context = _max_tokens(model, tokenizer)
+    if (config.max_length or 0) > context:
+        message = f"max_length is {config.max_length}, but {config.model} reads only {context} tokens"
+        warnings.warn(f"fastrl: {message}", RuntimeWarning, stacklevel=2)
     return min(config.max_length or context, context)
 
 

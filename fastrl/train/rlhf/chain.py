@@ -6,8 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from fastrl.envs.data.problems import hold_out
+from fastrl.envs.data.demonstrations import read_demonstrations
+from fastrl.envs.data.problems import _identity, hold_out
 from fastrl.models.loading import load_model
+from fastrl.models.scratch import scratch_shape
 from fastrl.rewards.judges.base import Pair
 from fastrl.rewards.judges.labels import LabelStore
 from fastrl.rewards.judges.loading import load_judge
@@ -20,7 +22,9 @@ from fastrl.train.config import TrainConfig
 from fastrl.train.job import run_job
 from fastrl.train.judged.queries import Oracle, pair_of
 from fastrl.train.judged.setup import GivenJudge, _as_judge
+from fastrl.train.offline.classifier import load_classifier
 from fastrl.train.offline.config import OfflineSettings, RewardConfig, SftConfig
+from fastrl.train.offline.loop import split
 from fastrl.train.offline.reward import reward
 from fastrl.train.offline.sft import sft
 from fastrl.train.progress import Display
@@ -41,6 +45,10 @@ def train_rlhf(config: TrainConfig, given: GivenJudge, *, resume: bool, quiet: b
         raise ValueError("reward_pairs are labelled by a judge: name a --judge")
     if config.sft_steps and config.data and not config.sft_data:
         raise ValueError("with your own --data, give the demonstrations as --sft-data, or set --sft-steps 0")
+    if scratch_shape(config.model):
+        raise ValueError(f"{config.model} is made from an environment's words: name a pretrained --model")
+    if config.reward_base and not resume:  # a wrong name should not surface once the labels are paid for
+        load_classifier(config.reward_base, config.seed)
     task, shared = _make_task(config), LabelStore(config.labels) if config.labels else None
     by_name = given is None or isinstance(given, str)
     judge = load_judge(config.judge, device=config.device) if by_name else _as_judge(given)
@@ -75,6 +83,7 @@ def _make_loop(config: TrainConfig, task: Task, oracle: Oracle, run: RunFolder, 
             )
     if not (run.path / "pairs.jsonl").is_file():
         chain.label(config, oracle)
+    earlier["queries"] = LabelStore(run.path / "pairs.jsonl").count(oracle.judge.source)
     earlier["reward_model"] = figures = chain.model_the_judge(config.reward_base or config.model)
     if figures["after"]:
         display.say(f"reward model: held-out accuracy {figures['after']['accuracy']:.1%}")
@@ -97,7 +106,14 @@ class _Chain:
         settings |= config.model_dump(include={"lora_rank", "lora_alpha", "lora_targets"})
         if config.sft_learning_rate:
             settings["learning_rate"] = config.sft_learning_rate
+        if config.sft_data:
+            self._warn_of_leak(SftConfig(data=data, seed=config.seed, eval_size=config.eval_size))
         return self._stage(sft, SftConfig, data=data, **settings)
+
+    def _warn_of_leak(self, stage: SftConfig) -> None:
+        taught = {ascii(_identity(e.prompt)) for e in split(read_demonstrations(stage.data), stage)[0]}
+        if leaked := [p.source for p in self.task.held_out if ascii(_identity(p.prompt)) in taught]:
+            self.display.warn(f"sft_data teaches {len(leaked)} of the held-out prompts, such as {leaked[0]}")
 
     def label(self, policy: TrainConfig, oracle: Oracle) -> None:
         """Two answers to each of some training prompts, and the judge's verdict on them."""
@@ -147,4 +163,7 @@ class _Chain:
                 quiet=True,
             )
         summary = json.loads((folder / "summary.json").read_text("utf-8"))
+        for reason, found in (summary["data"]["left_out"] | summary["data"]["changed"]).items():
+            if found["count"]:
+                self.display.say(f"{kind.command}: {found['count']} of the rows counted as {reason}")
         return {key: summary[key] for key in ("before", "after", "steps", "data")}
