@@ -75,7 +75,7 @@ class Pages:
     def find(self, tokens: list[int]) -> tuple[list[int], int, int]:
         """The known pages that all but the last of `tokens` begin with, how many tokens they hold, and the
         name of the prefix that the full ones make."""
-        pages, prefix, start = [], 0, 0
+        pages, prefix, start = list[int](), 0, 0
         while True:
             for end in range(min(start + PAGE_SIZE, len(tokens) - 1), start, -1):
                 if found := self._known.get((prefix, tuple(tokens[start:end]))):

@@ -14,6 +14,7 @@ from fastrl.rollout.episode import MakeEnv
 from fastrl.train import probes, run_folder, setup, tasks, warm_up
 from fastrl.train.config import EvalConfig, TrainConfig
 from fastrl.train.config_files import load_config, read_config
+from fastrl.train.distributed import require_one_process
 from fastrl.train.progress import Display
 from fastrl.train.settings.sampling import SamplingSettings
 from fastrl.types import Problem, Trajectory
@@ -28,6 +29,7 @@ def evaluate(
 
     The probes are under "templates". With a baseline or a run, all that is under "before" and "after".
     """
+    require_one_process("fastrl eval")
     if config.out is not None:
         if Path(config.out).exists():
             raise FileExistsError(f"{config.out} exists: choose another --out")
@@ -114,7 +116,7 @@ def _as_in_the_run(config: EvalConfig, run: Path) -> tuple[EvalConfig, list[Prob
             f"{run} has several tasks, a judge or a reward model, so --run cannot tell what to measure: "
             "give --baseline and --model instead"
         )
-    settings = trained.model_dump(include={*shared}) | {
+    settings: dict[str, Any] = trained.model_dump(include={*shared}) | {
         "model": run / "model",
         "baseline": run / warm_up.FOLDER if trained.sft_steps else trained.model,
         "samples": trained.eval_samples,

@@ -8,6 +8,7 @@ from dataclasses import replace
 from statistics import fmean
 from typing import NamedTuple
 
+from fastrl.models.loading import Tokenizer
 from fastrl.rollout.collector import Collector
 from fastrl.rollout.evaluation import grades
 from fastrl.types import Prompt, Trajectory
@@ -48,14 +49,14 @@ _REFLECTION = re.compile(rf"\b(?:{'|'.join(REFLECTION_WORDS)})\b")
 
 
 def templates_for(collector: Collector) -> list[str]:
-    has_own = bool(collector.engine.tokenizer.chat_template)
+    has_own = bool(getattr(collector.engine.tokenizer, "chat_template", None))
     return [name for name, template in TEMPLATES.items() if template.jinja or has_own]
 
 
 @contextlib.contextmanager
 def under_template(collector: Collector, name: str) -> Iterator[Collector]:
     """The template stands in for the model's own, so it serves prompts, messages and environments alike."""
-    tokenizer = collector.engine.tokenizer
+    tokenizer: Tokenizer = collector.engine.tokenizer
     own, jinja = tokenizer.chat_template, TEMPLATES[name].jinja
     if jinja:
         starts = tokenizer.encode("?")[0] == tokenizer.bos_token_id  # as it would for any plain text
