@@ -124,7 +124,8 @@ def _as_in_the_run(config: EvalConfig, run: Path) -> tuple[EvalConfig, list[Prob
     }
     if "data" in task:
         return EvalConfig(**settings | given), None
-    config = EvalConfig(**settings | {"limit": trained.eval_size or None} | given)
+    settings["limit"] = trained.eval_size or None
+    config = EvalConfig(**settings | given)
     if trained.data is None:
         return config, None
     if not trained.eval_size:

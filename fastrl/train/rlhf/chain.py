@@ -73,7 +73,7 @@ def _make_task(config: TrainConfig) -> Task:
 
 
 def _make_loop(config: TrainConfig, task: Task, oracle: Oracle, run: RunFolder, display: Display) -> RlhfLoop:
-    chain, earlier = _Chain(config, task, run, display), {}
+    chain, earlier = _Chain(config, task, run, display), dict[str, Any]()
     if config.sft_steps:
         earlier["sft"] = figures = chain.fine_tune()
         config = config.model_copy(update={"model": str(run.path / "sft" / "model")})
