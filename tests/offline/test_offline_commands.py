@@ -199,3 +199,12 @@ def test_offline_settings_with_no_effect_warn_and_the_update_can_be_analysed(mod
     assert "epochs has no effect" in said
     assert "reads only 256 tokens" in said
     assert command("updates run --json") == command(f"updates {models / 'llama'} run --json")
+
+
+def test_a_row_is_counted_once_however_often_it_is_sifted(models, write):
+    kept, lost = ["a", "", "b", "c" * 300], ["a", "", "c" * 300]
+    data = write([{"prompt": "say", "ranking": answers} for answers in (kept, lost)])
+    config = DpoConfig(model=models / "llama", data=data, out="run", steps=0, eval_size=0)
+    account = dpo(config, quiet=True)["data"]
+    assert account["changed"]["fewer_answers"] == {"count": 1, "rows": ["data.jsonl, line 1"]}
+    assert account["left_out"]["too_long"] == {"count": 1, "rows": ["data.jsonl, line 2"]}

@@ -65,7 +65,10 @@ class Examples:
 
     def rows(self, reason: str) -> list[str]:
         """In the file's order: the sources differ only in the number at their end."""
-        return sorted(self.noted.get(reason, []), key=lambda source: (len(source), source))
+        rows = {*self.noted.get(reason, [])}
+        if reason in CHANGED:  # a row that was changed, and left out after all, counts only as that
+            rows.difference_update(*(self.noted.get(other, []) for other in LEFT_OUT))
+        return sorted(rows, key=lambda source: (len(source), source))
 
     def report(self) -> dict[str, Any]:
         def listed(reasons: dict[str, str]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The RL loop with a judge. Self-play always averages 0.5, so progress is measured against the start."""
 
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from fastrl.engine import SamplingParams
 from fastrl.rewards.answers import Answer
+from fastrl.rewards.judges.base import Pair
 from fastrl.rollout import evaluation
 from fastrl.rollout.collector import Collector
 from fastrl.train.base_loop import Activity, Assessment
@@ -53,7 +55,7 @@ class JudgedLoop(Loop):
 
     def assess(self, activity: Activity) -> Assessment:
         """The first call meets the starting policy, and asks the judge nothing."""
-        trajectories = self.held_out_episodes(activity)
+        config, trajectories = self.config, self.held_out_episodes(activity)
         result = _summary(trajectories)
         if self.opponent is None:
             self.opponent = [None if "error" in t.info else t.info["completion"] for t in trajectories]
@@ -64,6 +66,8 @@ class JudgedLoop(Loop):
             for t, other in zip(trajectories, self.opponent, strict=True)
             if other is not None and "error" not in t.info
         ]
+        if not evaluation.sampling(self.sampling, config.eval_samples, config.eval_temperature).temperature:
+            _warn_of_repeats(pairs)
         labels = [p for p in self.oracle.evaluation.compare(pairs) if p is not None]
         if labels:
             result |= {"win_rate": win_rate(labels), "preference": fmean(labels)}
@@ -95,6 +99,13 @@ class JudgedLoop(Loop):
 
 def win_rate(labels: Sequence[float]) -> float:
     return fmean(0.5 if p == 0.5 else p > 0.5 for p in labels)
+
+
+def _warn_of_repeats(pairs: Sequence[Pair]) -> None:
+    """Greedy policies hold one conversation for each opening, and an environment may have few."""
+    if 2 * (different := len({ascii((pair.prompt, pair.a, pair.b)) for pair in pairs})) < len(pairs):
+        message = f"{len(pairs)} held-out comparisons repeat {different}: set --eval-temperature 1"
+        warnings.warn(f"fastrl: {message} for a win rate that rests on more", RuntimeWarning, stacklevel=2)
 
 
 def _summary(trajectories: Sequence[Trajectory]) -> dict[str, float]:
