@@ -25,7 +25,7 @@ RIDGE = 0.1  # of the mean variance: whitening does not magnify what lies below 
 def features(learner: Updater, answers: Sequence[Trajectory]) -> Tensor:
     """[answers, 2 x width]: the starting model's hidden states over each, as their mean and their last."""
     assert learner.reference is not None
-    rows = {}
+    rows: dict[int, Tensor] = {}
     for batch in learner.pack([_read_to_its_end(answer) for answer in answers]):
         with (
             torch.autocast(learner.device.type, torch.bfloat16, enabled=learner.autocast),

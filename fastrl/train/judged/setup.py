@@ -39,7 +39,8 @@ def naming(config: TrainConfig, judge: GivenJudge) -> TrainConfig:
         return config
     name = judge if isinstance(judge, str) else _as_judge(judge).source + FROM_PYTHON
     settings = {key: getattr(config, key) for key in config.model_fields_set}
-    return type(config)(**settings | {"judge": name})  # anew, for the defaults that go with a judge
+    settings["judge"] = name
+    return type(config)(**settings)  # anew, for the defaults that go with a judge
 
 
 def make_task(config: TrainConfig, rewards: tasks.Rewards, env: MakeEnv | None) -> Task:
