@@ -1,34 +1,51 @@
 """ReBN against REINFORCE and GRPO; then the discount's effect on turns per win."""
 
+import json
+from collections import defaultdict
+from statistics import fmean
 from typing import Any
 
-from bench.recipes.runs import SEEDS, draw, panels, record, save
+from bench.recipes.runs import SEEDS, draw, folder, panels, record, save
 from bench.recipes.variants import compare, curves, held_out, tune
 
 RECIPE = "guess-number"
-RATES = (7e-4, 2e-3, 5e-3)
+RATES = (2.5e-4, 7e-4)
+SHORT = 50  # steps, for the comparisons; the recipe itself goes on
 ALGORITHMS: dict[str, dict[str, Any]] = {
-    "rebn": {},
-    "reinforce": {"algorithm": "reinforce"},
-    "grpo": {"algorithm": "grpo", "gamma": 1, "prompts_per_step": 8, "group_size": 8},
+    "rebn": {"steps": SHORT},
+    "reinforce": {"steps": SHORT, "algorithm": "reinforce"},
+    "grpo": {"steps": SHORT, "algorithm": "grpo", "gamma": 1, "prompts_per_step": 8, "group_size": 8},
 }
-DISCOUNTS = {f"gamma={gamma}": {"gamma": gamma} for gamma in (0.9, 1)}
 GENEROUS = {"max_turns": 10}  # enough to try every number
+DISCOUNTS = {f"gamma={gamma}": {"steps": SHORT, "gamma": gamma, "env_args": GENEROUS} for gamma in (0.9, 1)}
+
+
+def turns_per_win(variant: str, seed: int) -> tuple[list[float], list[float]]:
+    """In training, over each ten steps."""
+    wins = defaultdict(list)
+    for line in (folder(RECIPE, variant, seed) / "episodes.jsonl").read_text().splitlines():
+        if (episode := json.loads(line))["success"]:
+            wins[(episode["step"] - 1) // 10 * 10 + 5.5].append(len(episode["turns"]))
+    return list(wins), [fmean(turns) for turns in wins.values()]
 
 
 def main() -> None:
     tuning = tune(RECIPE, ALGORITHMS, RATES)
-    best = {name: {"learning_rate": max(scores, key=scores.__getitem__)} for name, scores in tuning.items()}
-    algorithms = compare(RECIPE, {name: ALGORITHMS[name] | best[name] for name in ALGORITHMS}, SEEDS)
-    discounts = compare(RECIPE, DISCOUNTS, SEEDS, env_args=GENEROUS, eval_every=30)
-    figures = held_out(algorithms | discounts, "accuracy", "turns", "turns_per_win")
-    record(RECIPE, {"tuning": tuning, "held_out": figures})
+    tuned = {
+        name: ALGORITHMS[name] | {"learning_rate": max(scores, key=scores.__getitem__)}
+        for name, scores in tuning.items()
+    }
+    runs = compare(RECIPE, tuned | {"rebn": {"eval_every": SHORT}} | DISCOUNTS, SEEDS)
+    algorithms, discounts = ({name: runs[name] for name in names} for names in (ALGORITHMS, DISCOUNTS))
+    rebn_short = [metrics[SHORT - 1]["eval"] for _, metrics in runs["rebn"]]
+    figures = held_out(runs, "accuracy", "turns", "turns_per_win")
+    record(RECIPE, {"tuning": tuning, "held_out": figures, f"rebn_at_step_{SHORT}": rebn_short})
 
     figure, axes = panels(3)
     draw(axes[0], curves(algorithms, "success"), title="4 turns allowed", xlabel="step", ylabel="success")
     draw(axes[1], curves(discounts, "success"), title="10 turns allowed", xlabel="step", ylabel="success")
-    turns = curves(discounts, "eval/turns_per_win", window=1)
-    draw(axes[2], turns, title="10 turns allowed", xlabel="step", ylabel="held-out turns per win")
+    turns = {variant: [turns_per_win(variant, seed) for seed in SEEDS] for variant in DISCOUNTS}
+    draw(axes[2], turns, title="10 turns allowed", xlabel="step", ylabel="turns per win")
     save(figure, RECIPE)
 
 
