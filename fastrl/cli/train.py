@@ -12,6 +12,8 @@ def run(args: list[str]) -> int:
     base, flags, resume = runs.parse(parser, args)
     if base is None and not {"data", "env"} & {*flags}:
         base = QUICK_START
+    if base in RECIPES and base != QUICK_START:
+        print(recipe_summary(str(base)))
     with runs.showing_notes():
         train(TrainConfig(**flags) if base is None else load_config(base, **flags), resume=resume)
     return 0

@@ -13,6 +13,8 @@ from fastrl.types import Message
 if TYPE_CHECKING:
     from fastrl.envs.chat_env import ChatEnv
 
+HELD_OUT_SEEDS = 1 << 20  # a trainer evaluates on the seeds below this, and trains on the others
+
 Info = dict[str, Any]
 Observation = str | list[Message]
 Outcome = tuple[Observation, float | None, bool, bool, Info]

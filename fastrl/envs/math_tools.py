@@ -7,7 +7,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from fastrl.envs.base import Info, Observation, Step, check_chance, check_count
+from fastrl.envs.base import HELD_OUT_SEEDS, Info, Observation, Step, check_chance, check_count
 from fastrl.envs.chat_env import ChatEnv
 from fastrl.envs.dataset import Dataset
 from fastrl.envs.games.moves import final_part
@@ -16,7 +16,6 @@ from fastrl.rewards.numerals import last_number
 from fastrl.types import Message, Problem
 
 _OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.floordiv}
-HELD_OUT_SEEDS = 1 << 20  # the trainer's: it evaluates on the seeds below this, and trains on the others
 
 
 def math_tools(

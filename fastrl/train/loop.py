@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from torch import Tensor
 
 from fastrl.engine import SamplingParams
+from fastrl.envs.base import HELD_OUT_SEEDS
 from fastrl.rollout import evaluation
 from fastrl.rollout.collector import Collector
 from fastrl.train.base_loop import Activity, Assessment, BaseLoop
@@ -23,7 +24,6 @@ from fastrl.types import Problem, Trajectory
 if TYPE_CHECKING:
     from fastrl.train.config import TrainConfig
 
-HELD_OUT_SEEDS = 1 << 20  # an environment is never trained on a seed below this
 DEAD_BATCHES = 3  # after this many in a row with every episode lost, the environment is taken to be broken
 TOTALS = ("scoring_seconds", "lost_episodes", "overflows")  # added up over sampling rounds, not averaged
 

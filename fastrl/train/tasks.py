@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from fastrl.envs import ChatEnv, Tools, TurnLimit, make
+from fastrl.envs.base import HELD_OUT_SEEDS
 from fastrl.envs.data.addition import addition_problems
 from fastrl.envs.data.problems import hold_out, read_problems
 from fastrl.rewards.arguments import Batch, TrainerState, select
@@ -13,7 +14,6 @@ from fastrl.rewards.scoring import Scorer
 from fastrl.rollout.episode import MakeEnv
 from fastrl.rollout.workers import within
 from fastrl.train.config import TrainConfig
-from fastrl.train.loop import HELD_OUT_SEEDS
 from fastrl.train.settings.sampling import SamplingSettings
 from fastrl.types import Problem
 

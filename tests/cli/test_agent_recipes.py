@@ -4,8 +4,8 @@ import statistics
 
 import pytest
 
-from fastrl.envs import make, math_tools
-from fastrl.train.loop import HELD_OUT_SEEDS
+from fastrl.envs import make
+from fastrl.envs.base import HELD_OUT_SEEDS
 
 TINY = "--sft-steps 2 --sft-episodes 2 --steps 1 --prompts-per-step 2 --eval-size 3 --out run"
 
@@ -38,7 +38,6 @@ def test_no_held_out_sum_is_trained_on_in_either_order():
         return {frozenset(re.findall(r"\d", env.reset(seed)[0][0]["content"])) for seed in seeds}
 
     held_out, trained = pairs(range(200)), pairs(range(HELD_OUT_SEEDS, HELD_OUT_SEEDS + 600))
-    assert math_tools.HELD_OUT_SEEDS == HELD_OUT_SEEDS
     assert 0 < len(held_out) < len(trained) == 45 - len(held_out)
     assert not held_out & trained
 
