@@ -70,10 +70,10 @@ class Display:
         self._bar.update(self._activity[1], completed=done)
 
     def evaluation(self, when: str, result: Mapping[str, float]) -> None:
-        shown = dict(result)
+        shown: dict[str, float | None] = dict(result)
         # Accuracy says little about a reward that is not just right or wrong.
         if "reward" in shown and shown.get("score") != shown.get("accuracy"):
-            shown.pop("accuracy", None)
+            shown |= dict.fromkeys(("accuracy", "length_wrong"))
         if parts := _formatted(shown, HELD_OUT):
             self._console.print(f"held out, {when}: {', '.join(parts)}", style="bold")
 

@@ -31,7 +31,7 @@ class PolicySettings(Settings):
     group_size: int = Field(default=8, ge=1)
     """Completions for each problem."""
     temperature: float = Field(default=1.0, gt=0)
-    """Of sampling, and of the log-probs that are trained."""
+    """Of sampling, and of the log-probs that are trained, except that sea's are at 1."""
     epochs: int = Field(default=1, ge=1)
     """Updates on each batch. Clipping acts from the second."""
     clip: float | None = Field(default=None, ge=0)
