@@ -69,12 +69,9 @@ def load_tokenizer(name: str | os.PathLike[str]) -> Tokenizer | None:
 
 
 def save_model(model: Model, tokenizer: Tokenizer, folder: Path) -> None:
-    """An adapter is merged in. For a run's `model`, it is also saved on its own, as that run's `adapter`."""
+    """An adapter is merged in."""
     weights = None
     if lora.adapted(model):
-        if folder.name == "model":
-            run = folder.parent.parent if folder.parent.name.endswith(".draft") else folder.parent
-            lora.save_adapter(model, run / "adapter")
         merged = lora.Merged(model, model.state_dict())
         # The others stay the tensors that they are, or transformers would not see which are tied.
         weights = {name: tensor.cpu() if merged.sums(name) else tensor for name, tensor in merged.items()}

@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from torch.nn import Module, Parameter, functional
 
-A, B = "lora_A", "lora_B"
+PARTS = A, B = "lora_A", "lora_B"
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 
@@ -67,7 +67,7 @@ class Merged(Mapping[str, Tensor]):
 
     def __init__(self, model: Module, tensors: Mapping[str, Tensor]) -> None:
         self._given = tensors
-        self._names = dict.fromkeys(name for name in tensors if not name.endswith((A, B)))
+        self._names = dict.fromkeys(name for name in tensors if not name.endswith(PARTS))
         self._layers = {f"{path}.weight": layer for path, layer in adapted(model).items()}
 
     def sums(self, name: str) -> bool:
@@ -78,7 +78,7 @@ class Merged(Mapping[str, Tensor]):
         if not self.sums(name):
             return self._given[name]
         layer, base = self._layers[name], self._given[name]
-        a, b = (self._given[name.removesuffix("weight") + part].to(base) for part in (A, B))
+        a, b = (self._given[name.removesuffix("weight") + part].to(base) for part in PARTS)
         factors = (a.T, b.T) if _transposed(layer) else (b, a)
         return torch.addmm(base, *factors, alpha=layer.lora_scale)
 
@@ -114,14 +114,11 @@ def save_adapter(model: Any, folder: Path) -> None:
     tensors = {
         f"base_model.model.{name}.{part}.weight": getattr(layer, part).detach().cpu().contiguous()
         for name, layer in layers.items()
-        for part in (A, B)
+        for part in PARTS
     }
     folder.mkdir(parents=True, exist_ok=True)
-    draft = folder / ".draft"  # so that neither file is ever seen half written
-    save_file(tensors, draft, {"format": "pt"})
-    draft.replace(folder / WEIGHTS)
-    draft.write_text(json.dumps(config, indent=2) + "\n", "utf-8")
-    draft.replace(folder / CONFIG)
+    save_file(tensors, folder / WEIGHTS, {"format": "pt"})
+    (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n", "utf-8")
 
 
 def _with_update(layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from fastrl.models import lora
 from fastrl.models.loading import Tokenizer, save_model
 from fastrl.train.updater import Metrics, Updater
 from fastrl.types import Trajectory
@@ -68,6 +69,9 @@ class BaseLoop(ABC):
 
     def save_model(self, folder: Path) -> None:
         save_model(self.learner.model, self.tokenizer, folder)
+
+    def save_adapter(self, folder: Path) -> None:
+        lora.save_adapter(self.learner.model, folder)
 
     def everywhere(self, function: Callable[..., Any], *args: Any) -> list[Any]:
         """`function(loop, *args)` on the loop of each process of the run."""

@@ -11,9 +11,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from fastrl.models import lora
+from fastrl.train.atomic import discard
 from fastrl.train.base_loop import Assessment, BaseLoop
 from fastrl.train.distributed import shard_files
-from fastrl.train.run_folder import RunFolder, discard
+from fastrl.train.run_folder import RunFolder
 from fastrl.train.updater import Updater
 
 FORMAT_VERSION = 1
@@ -49,12 +51,22 @@ def save(run: RunFolder, loop: BaseLoop, baseline: Assessment) -> None:
         "steps_done": loop.steps_done,
         "log_sizes": run.log_sizes,
         "baseline": baseline,
+        "origin": loop.learner.origin,
         **loop.state(),
     }
     write = _write_shards if loop.sharded else _write_file
     run.replace(name_at(loop.steps_done, loop.sharded), lambda path: write(path, loop, state))
     for path in saved(run.path)[:-2]:
         discard(path)
+
+
+def export(run: RunFolder, loop: BaseLoop) -> None:
+    """The present weights, as other programs load them."""
+    if lora.adapted(loop.learner.model):
+        run.replace("adapter", loop.save_adapter)
+    else:
+        discard(run.path / "adapter")  # of an earlier stage
+    run.replace("model", loop.save_model)
 
 
 def _write_file(path: Path, loop: BaseLoop, state: State) -> None:
@@ -138,13 +150,14 @@ def restore(run: RunFolder, loop: BaseLoop, say: Callable[[str], None]) -> Asses
     if state["steps_done"] > loop.steps:
         raise ValueError(f"cannot resume {run.path} up to step {loop.steps}: it is at {state['steps_done']}")
     try:
+        if state.get("origin", loop.learner.origin) != loop.learner.origin:
+            raise ValueError(f"it needs the weights in {loop.learner.config.model}, which have changed since")
         loop.everywhere(_load, path, state)
     except ValueError as error:
         raise ValueError(f"cannot resume {run.path}: {error}") from error
     for bad, fault in damaged.items():  # out of the way, or it would count as one of the two newest
         aside = bad.with_name(f"{bad.name}.damaged")
-        if aside.exists():
-            discard(aside)
+        discard(aside)
         say(f"{fault}; it is now {bad.rename(aside).name}, and the run goes back to {path.name}")
     run.cut_logs(state["log_sizes"])
     return dict(state["baseline"])

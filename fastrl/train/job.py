@@ -22,6 +22,7 @@ from fastrl.train.stopping import Interrupts, rescue, whole_step
 FREE_ON_RESUME = {
     *("out", "steps", "save_every", "eval_every", "device", "cache_gib", "micro_batch_tokens"),
     *("reward_timeout", "env_timeout", "env_workers", "fsdp", "tensorboard", "wandb"),
+    *("activation_checkpointing", "ray_address", "worker_cpus"),
 }
 
 
@@ -53,7 +54,7 @@ def run_job(
             stored = _check_resumable(path, config)
             finished = (path / "model").exists() and (path / "summary.json").is_file()
             if finished and not checkpoints.saved(path):
-                return _already_finished(path, stored.steps == config.steps, display)
+                return _already_finished(path, stored.steps == config.steps, display, sinks)
         else:  # now, as `build` may store something that a resumed run should find
             run.cut_logs({})
             run.write_config(config)
@@ -76,7 +77,7 @@ def run_job(
             try:
                 _run_steps(loop, run, before, display, interrupts, sinks)
                 display.activity("saving the model")
-                run.replace("model", loop.save_model)
+                checkpoints.export(run, loop)
                 after = _assess("after", loop, display)
                 summary = loop.compare(before, after) | {"before": before["result"], "after": after["result"]}
                 summary |= {
@@ -136,18 +137,22 @@ def _check_resumable(path: Path, config: RunSettings) -> RunSettings:
     """Returns the config that the run has stored."""
     stored = read_config(type(config), path / "config.toml")
     before, now = stored.model_dump(), config.model_dump()
-    for key in sorted(now.keys() - FREE_ON_RESUME):
+    free = FREE_ON_RESUME
+    if before.get("rollout_workers") and now["rollout_workers"]:  # how many changes nothing; having none does
+        free = free | {"rollout_workers"}
+    for key in sorted(now.keys() - free):
         if before[key] != now[key]:
             raise ValueError(f"cannot resume {path}: it ran with {key} = {before[key]!r}, not {now[key]!r}")
     return stored
 
 
-def _already_finished(path: Path, same_length: bool, display: Display) -> dict[str, Any]:
+def _already_finished(path: Path, same_length: bool, display: Display, sinks: Sinks) -> dict[str, Any]:
     if not same_length:
         raise ValueError(
             f"{path} has finished and kept no checkpoint: start a new run with --model {path / 'model'}"
         )
     summary: dict[str, Any] = json.loads((path / "summary.json").read_text("utf-8"))
     del summary["format_version"]
+    sinks.summarise(summary)
     display.end(summary)
     return summary

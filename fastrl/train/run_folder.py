@@ -6,21 +6,18 @@ import itertools
 import json
 import math
 import os
-import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
-
+from fastrl.train import atomic
 from fastrl.train.config_files import FORMAT_VERSION, to_toml
 from fastrl.train.settings.base import RunSettings
 from fastrl.types import Trajectory
 
 LOGS = ("metrics.jsonl", "episodes.jsonl")
-DRAFT, OLD = "draft", "old"  # how the hidden names end that a file has before and after its own
 
 
 def new_path() -> Path:
@@ -55,8 +52,8 @@ def claim(path: Path, resume: bool) -> Iterator["RunFolder"]:
         if not empty and not (resume and is_run(path)):
             advice = ", or pass --resume" if is_run(path) else ""
             raise FileExistsError(f"{path} exists and is not empty: choose another --out{advice}")
-        _tidy(path)
-        _tidy(path / "checkpoints")
+        atomic.tidy(path)
+        atomic.tidy(path / "checkpoints")
         run = RunFolder(path)
         try:
             yield run
@@ -64,7 +61,7 @@ def claim(path: Path, resume: bool) -> Iterator["RunFolder"]:
             if empty and not any(run.log_sizes.values()) and {*os.listdir(path)} <= {"config.toml", *LOGS}:
                 with contextlib.suppress(OSError):
                     for name in ("config.toml", *LOGS):
-                        _remove(path / name)
+                        atomic.remove(path / name)
                     for folder in created:
                         folder.rmdir()
             raise
@@ -74,16 +71,7 @@ def _is_blank(entry: Path) -> bool:
     """Whether a run that was killed before it had its config.toml may have left this."""
     if entry.name in LOGS:
         return entry.is_file() and not entry.stat().st_size
-    return entry == _hidden(entry.with_name("config.toml"), DRAFT)
-
-
-def _tidy(folder: Path) -> None:
-    """Undoes what a kill left of `RunFolder.replace`."""
-    for old in folder.glob(f".?*.{OLD}"):
-        if old.is_dir() and not (final := old.with_name(old.stem[1:])).exists():
-            old.rename(final)
-    for leftover in [*folder.glob(f".?*.{DRAFT}"), *filter(Path.is_dir, folder.glob(f".?*.{OLD}"))]:
-        _remove(leftover)
+    return entry == atomic.hidden(entry.with_name("config.toml"), atomic.DRAFT)
 
 
 @contextlib.contextmanager
@@ -117,7 +105,7 @@ class RunFolder:
         self.replace("summary.json", lambda file: file.write_text(text + "\n", "utf-8"))
 
     def log(self, metrics: Mapping[str, Any], trajectories: Iterable[Trajectory]) -> None:
-        _remove(self.path / "summary.json")  # of a finished run that is now going further
+        atomic.remove(self.path / "summary.json")  # of a finished run that is now going further
         episodes = _lines({"step": metrics["step"], **episode(t)} for t in trajectories)
         for name, text in zip(LOGS, (_lines([metrics]), episodes), strict=True):
             self._unwritten[name] += text.encode()
@@ -130,7 +118,7 @@ class RunFolder:
                 with open(self.path / name, "ab") as file:
                     file.write(self._unwritten[name])
                 if durably:
-                    _sync(self.path / name)
+                    atomic.sync(self.path / name)
         except BaseException as error:
             with contextlib.suppress(OSError):
                 self.cut_logs(self.log_sizes)
@@ -148,55 +136,7 @@ class RunFolder:
 
     def replace(self, name: str, write: Callable[[Path], object]) -> None:
         """Writes a file or folder under another name first, so that it is never seen half written."""
-        final = self.path / name
-        # In a folder of its own, which also takes any temporary files that `write` makes beside it.
-        draft, old = _hidden(final, DRAFT) / final.name, _hidden(final, OLD)
-        try:
-            _remove(draft.parent)
-            draft.parent.mkdir(parents=True)
-            write(draft)
-            for written in [*draft.rglob("*"), draft]:
-                _sync(written)
-            if final.is_dir():
-                _remove(old)
-                final.rename(old)
-            draft.replace(final)
-            _sync(final.parent)
-            _remove(old)
-        except (OSError, SafetensorError) as error:
-            raise OSError(f"cannot write {final}: {error}") from error
-        finally:
-            if old.is_dir() and not final.exists():
-                old.rename(final)
-            _remove(draft.parent)
-
-
-def discard(path: Path) -> None:
-    """Removes a file or folder, which is never seen half gone."""
-    _remove(_hidden(path, DRAFT))
-    _remove(path.rename(_hidden(path, DRAFT)))
-
-
-def _hidden(path: Path, suffix: str) -> Path:
-    return path.with_name(f".{path.name}.{suffix}")
-
-
-def _sync(path: Path) -> None:
-    handle = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(handle)
-    except OSError:
-        if not path.is_dir():  # some file systems cannot sync a folder
-            raise
-    finally:
-        os.close(handle)
-
-
-def _remove(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
+        atomic.replace(self.path / name, write)
 
 
 def episode(trajectory: Trajectory) -> dict[str, Any]:

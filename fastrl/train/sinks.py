@@ -31,7 +31,7 @@ class TensorBoard:
 
         folder = run / "tensorboard"
         folder.mkdir(exist_ok=True)
-        self.last = step - 1 if any(folder.iterdir()) else 0
+        self.last = min(step - 1, _last_step(folder))
         file = folder / f"events.out.tfevents.{time.time():.6f}.fastrl"  # read in the order of their names
         self._event, self._records = Event, RecordWriter(file.open("xb"))
         self._write(file_version="brain.Event:2")
@@ -52,6 +52,18 @@ class TensorBoard:
     def _write(self, **fields: Any) -> None:
         self._records.write(self._event(wall_time=time.time(), **fields).SerializeToString())
         self._records.flush()
+
+
+def _last_step(folder: Path) -> int:
+    """The sink may have been off, or dropped, for the steps after it."""
+    last = 0
+    for file in sorted(folder.glob("*.fastrl")):
+        from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+
+        for event in LegacyEventFileLoader(str(file)).Load():
+            if event.step:
+                last = event.step - event.HasField("session_log")
+    return last
 
 
 class WeightsAndBiases:
@@ -108,22 +120,27 @@ class Sinks:
 
     def log(self, metrics: Mapping[str, Any]) -> None:
         """Call it once the step is in metrics.jsonl, from which a sink that is behind catches up."""
-        while self._waiting:
-            name = self._waiting.pop(0)
-            try:
-                sink = self._open[name] = KINDS[name](self._run, self._config, metrics["step"])
-                for earlier in self._logged():
-                    _send(sink, earlier)
-            except Exception as error:
-                self._drop(name, error)
+        self._catch_up(metrics["step"])
         self._each(lambda sink: _send(sink, metrics))
 
     def summarise(self, summary: Mapping[str, Any]) -> None:
+        self._catch_up(summary["steps"] + 1)  # a resumed run may have had no step left
         self._each(lambda sink: sink.summarise(_numbers(summary)))
 
     def close(self) -> None:
         self._each(lambda sink: sink.close())
         self._open.clear()
+
+    def _catch_up(self, step: int) -> None:
+        """`step` is the first that this process does."""
+        while self._waiting:
+            name = self._waiting.pop(0)
+            try:
+                sink = self._open[name] = KINDS[name](self._run, self._config, step)
+                for earlier in self._logged():
+                    _send(sink, earlier)
+            except Exception as error:
+                self._drop(name, error)
 
     def _logged(self) -> Iterator[dict[str, Any]]:
         with open(self._run / "metrics.jsonl", "rb") as file:

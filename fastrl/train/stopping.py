@@ -119,7 +119,7 @@ def rescue(error: BaseException, run: RunFolder, loop: BaseLoop, baseline: Asses
     if not loop.torn:
         try:
             checkpoints.save(run, loop, baseline)
-            run.replace("model", loop.save_model)
+            checkpoints.export(run, loop)
         except Exception as failure:  # the first error is the one to raise
             outcome = f"Saving failed: {failure}."
         else:

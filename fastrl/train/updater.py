@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import warnings
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -52,6 +53,8 @@ class Updater:
         # A new model is warmed up in full: it has nothing yet to adapt.
         if getattr(config, "lora_rank", 0) and not scratch_shape(config.model) and not lora.adapted(model):
             lora.add_adapter(model, config.lora_rank, config.lora_alpha, config.lora_targets, config.seed)
+        # A checkpoint holds neither frozen weights nor the reference, so they must load as they did before.
+        self.origin = _fingerprint(model) if keep_reference or lora.adapted(model) else None
         self.reference = None
         if keep_reference:  # with an adapter, it is the same model with that off
             self.reference = model if lora.adapted(model) else copy.deepcopy(model).requires_grad_(False)
@@ -129,3 +132,9 @@ class Updater:
             )
         message = f"the gradient's norm is {norm}, so this update is skipped ({self.skipped} so far)"
         warnings.warn(f"fastrl: {message}", RuntimeWarning, stacklevel=4)
+
+
+def _fingerprint(model: Model) -> int:
+    """Of some values spread over each weight."""
+    weights = (p.detach().flatten() for name, p in model.named_parameters() if not name.endswith(lora.PARTS))
+    return zlib.crc32(b"".join(x[:: len(x) // 61 + 1].float().cpu().numpy().tobytes() for x in weights))

@@ -13,7 +13,7 @@ from fastrl.models.scratch import scratch_model, scratch_shape, scratch_tokenize
 from fastrl.rewards.reward_model import _max_tokens
 from fastrl.rollout.chat_format import ChatFormat
 from fastrl.rollout.demonstrations import Exchange, demonstrate, recited
-from fastrl.rollout.episode import describe, runs_inline
+from fastrl.rollout.episode import MakeEnv, describe, runs_inline
 from fastrl.rollout.workers import attempt, within
 from fastrl.train.config import TrainConfig
 from fastrl.train.loop import seeded
@@ -21,7 +21,7 @@ from fastrl.train.progress import Display
 from fastrl.train.run_folder import RunFolder
 from fastrl.train.supervised import SupervisedLearner
 from fastrl.train.tasks import Task
-from fastrl.types import Trajectory
+from fastrl.types import Problem, Trajectory
 
 FOLDER = "start"
 TOKENIZER_EPISODES = 256  # of each task
@@ -43,24 +43,34 @@ def demonstrations(
     config: TrainConfig, tasks: Sequence[Task], key: str, count: int
 ) -> Iterator[list[Exchange]]:
     """Episodes of each task in turn, on training problems that depend on `key` and the run's seed alone."""
-    inline = [runs_inline(task.make_env, config.env_timeout) for task in tasks if task.make_env]
-    lost: list[str] = []
+    lessons = []
     for index in range(count):
         task, name = tasks[index % len(tasks)], f"{config.seed} {key} {index}"
         assert task.make_env is not None
-        problem = seeded(random.Random(name).choice(task.problems), f"seed of {name}")
-        call = attempt if inline[index % len(tasks)] else functools.partial(within, config.env_timeout)
-        advance = functools.partial(next, demonstrate(task.make_env, problem, config.max_turns), None)
+        lessons.append((task.make_env, seeded(random.Random(name).choice(task.problems), f"seed of {name}")))
+    return played(config, lessons, "sft_steps")
+
+
+def played(
+    config: TrainConfig, lessons: Sequence[tuple[MakeEnv, Problem]], needed_by: str
+) -> Iterator[list[Exchange]]:
+    """The scripted player's episodes, without those in which the environment failed or hung."""
+    makers = {id(make_env): make_env for make_env, _ in lessons}
+    inline = {key: runs_inline(make_env, config.env_timeout) for key, make_env in makers.items()}
+    lost: list[str] = []
+    for index, (make_env, problem) in enumerate(lessons):
+        call = attempt if inline[id(make_env)] else functools.partial(within, config.env_timeout)
+        advance = functools.partial(next, demonstrate(make_env, problem, config.max_turns), None)
         episode = []
         while (outcome := call(advance)).value:
             episode.append(outcome.value)
         if isinstance(outcome.error, NotImplementedError):
-            raise ValueError(f"sft_steps needs a scripted player, but {outcome.error}")
+            raise ValueError(f"{needed_by} needs a scripted player, but {outcome.error}")
         if outcome.error is None:
             yield episode
             continue
         lost.append(describe(outcome.error))
-        if len(lost) == index + 1 == min(count, HOPELESS):
+        if len(lost) == index + 1 == min(len(lessons), HOPELESS):
             raise ValueError(f"the environment failed in {len(lost)} demonstrations in a row: {lost[0]}")
     if lost:
         warnings.warn(f"fastrl: a demonstration was lost to {lost[0]}", RuntimeWarning, stacklevel=1)
@@ -80,7 +90,7 @@ def _starting_point(config: TrainConfig, tasks: Sequence[Task]) -> tuple[Model, 
     return scratch_model(*shape, tokenizer, config.seed), tokenizer, 3e-3
 
 
-def _fitted(episode: list[Exchange], chat_format: ChatFormat, context: int) -> Trajectory:
+def fitted(episode: list[Exchange], chat_format: ChatFormat, context: int) -> Trajectory:
     """As in a rollout, a full context ends the episode."""
     whole = recited(episode, chat_format)
     for number, turn in enumerate(whole.turns):
@@ -105,7 +115,7 @@ def _train(config: TrainConfig, tasks: Sequence[Task], folder: Path, display: Di
         share = min(20 * (step + 1) / steps, 1.0, 3 * (1 - step / steps))
         learner.optimizer.param_groups[0]["lr"] = share * (config.sft_learning_rate or usual_rate)
         episodes = demonstrations(config, tasks, f"step {step}", config.sft_episodes)
-        metrics = learner.update([_fitted(episode, chat_format, context) for episode in episodes])
+        metrics = learner.update([fitted(episode, chat_format, context) for episode in episodes])
         if (step + 1) % max(1, steps // 5) == 0:
             display.say(f"warm-up {step + 1}/{steps}  loss {metrics['loss']:.4f}")
     save_model(model, tokenizer, folder)

@@ -1,4 +1,5 @@
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import tiny
@@ -37,9 +38,37 @@ def test_a_checkpoint_holds_only_the_adapter_and_resumes_exactly(train):
     assert train(f"{LORA} --out whole").status == 0
     assert train(f"{LORA} --steps 2 --save-every 2").status == 0
     assert all(".lora_" in name for name in load_file("run/checkpoints/step-00000002.safetensors"))
-    assert train(f"{LORA} --resume").status == 0
+    assert train(f"{LORA} --resume --activation-checkpointing").status == 0
     for file in ("model/model.safetensors", "adapter/adapter_model.safetensors", "episodes.jsonl"):
         assert Path("run", file).read_bytes() == Path("whole", file).read_bytes()
+
+
+@pytest.mark.parametrize("flags", ["--lora-rank 2", "--kl-coef 0.1"])
+def test_weights_that_the_checkpoint_lacks_must_not_have_changed(train, flags):
+    flags += " --model base --save-every 1 --resume"
+    tiny.save(Path("base"))
+    assert train(f"{flags} --steps 1").status == 0
+    tiny.save(Path("base"), seed=1)
+    assert train(flags).failed_with("the weights in base, which have changed")
+    tiny.save(Path("base"))
+    assert train(f"{flags} --steps 2").status == 0
+
+
+def test_an_early_stop_saves_the_adapter_and_a_failed_save_leaves_it(train, monkeypatch):
+    def adapter(run):
+        return {file.name: file.read_bytes() for file in Path(run, "adapter").iterdir()}
+
+    def full_disk(*_, **__):
+        raise OSError("no room")
+
+    assert train(f"{LORA} --steps 1 --out short").status == 0
+    Path("fault").write_text("2 1 / 0")
+    assert train(LORA).status == 1
+    assert adapter("run") == adapter("short")
+    Path("fault").unlink()
+    monkeypatch.setattr("fastrl.models.lora.json", SimpleNamespace(dumps=full_disk))  # its second file
+    assert "cannot write run/adapter: no room" in train(f"{LORA} --resume").err
+    assert adapter("run") == adapter("short")
 
 
 def test_the_reference_is_no_copy():

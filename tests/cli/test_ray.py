@@ -154,6 +154,17 @@ def test_a_reward_error_is_told_and_the_run_resumes_bit_for_bit(train, read, fla
 
 
 @pytest.mark.usefixtures("_reused_workers")
+def test_a_run_resumes_with_another_number_of_workers(train, read, monkeypatch):
+    assert train("--rollout-workers 2 --out whole").status == 0
+    assert train("--rollout-workers 2 --steps 2 --save-every 2").status == 0
+    assert train("--resume --rollout-workers 0").failed_with("rollout_workers = 2, not 0")
+    start = pool.start_workers
+    monkeypatch.setattr(pool, "start_workers", lambda blueprint: start(blueprint)[:1])
+    assert train("--resume --rollout-workers 1 --ray-address local").status == 0
+    assert_same_run(read, "run", "whole", 1e-5)
+
+
+@pytest.mark.usefixtures("_reused_workers")
 def test_sigterm_while_waiting_saves_the_run(train):
     Path("fault").write_text(f"2 __import__('os').kill({os.getpid()}, signal.SIGTERM) or [0] * 4")
     result = train("--rollout-workers 1 --max-staleness 0 --prompts-per-step 1")

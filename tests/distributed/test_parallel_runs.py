@@ -107,6 +107,14 @@ def test_shards_are_checked_and_any_layout_resumes_from_any_other(home, pair, fi
     assert_alike(forked.outcome(tmp_path), finished(ONE_TURN, ranks=1))
 
 
+def test_a_sharded_adapter_is_saved_whole(home, pair, tmp_path):
+    line = f"{ONE_TURN} --steps 1 --lora-rank 3 --out {tmp_path}"
+    assert pair.fastrl(f"{line}/two --fsdp")[0].status == 0
+    assert forked.run(home, forked.fastrl, f"{line}/one").status == 0
+    files = (tmp_path / run / "adapter/adapter_model.safetensors" for run in ("two", "one"))
+    torch.testing.assert_close(*(load(file.read_bytes()) for file in files), atol=5e-4, rtol=0)
+
+
 def test_a_full_disk_on_one_rank_leaves_the_last_shards(pair, tmp_path):
     line = f"{ONE_TURN} --fsdp --save-every 1 --resume --out {tmp_path}"
     pair.fastrl(f"{line} --steps 1")

@@ -54,6 +54,7 @@ def test_peft_reads_the_adapter_and_gives_the_same_gradients(tmp_path, settings,
     model = with_adapter(tiny.model(**settings), rank, targets)
     assert bool(why_not_native(model)) == (settings.get("kind") in tiny.FALLBACK)
     save_model(model, tiny.tokenizer(), tmp_path / "model")
+    lora.save_adapter(model, tmp_path / "adapter")
     theirs = peft.PeftModel.from_pretrained(tiny.model(**settings), tmp_path / "adapter", is_trainable=True)
     theirs = theirs.eval().double()
     expected = sum(tiny.logprobs(theirs, PROMPT, a)[range(len(a)), a].sum() for a in ANSWERS)

@@ -57,6 +57,15 @@ def test_tensorboard_has_each_step_once(killed_and_resumed, tmp_path):
     assert [e.value for e in events.Scalars("summary/eval_after")] == pytest.approx([summary["eval_after"]])
 
 
+def test_tensorboard_catches_up_on_what_it_missed(run, tmp_path):
+    reader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    for steps, on in [(1, True), (2, False), (3, True), (4, False), (4, True)]:
+        run(steps, tensorboard=on)
+    events = reader.EventAccumulator(str(tmp_path / "run/tensorboard")).Reload()
+    assert [event.step for event in events.Scalars("reward")] == [1, 2, 3, 4]
+    assert events.Scalars("summary/steps")[-1].value == 4
+
+
 def wandb_records(file):
     """It is a LevelDB log: blocks of 32 KiB that hold fragments, each with a header of 7 bytes."""
     from wandb.proto.wandb_internal_pb2 import Record

@@ -1,19 +1,22 @@
 """A supervised stage: the problems that RL would meet, each with its demonstration or answer."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
+from fastrl.rewards.reward_model import _max_tokens
 from fastrl.rollout.chat_format import ChatFormat
-from fastrl.rollout.demonstrations import Exchange, demonstrate, recited
+from fastrl.rollout.demonstrations import Exchange, recited
 from fastrl.train import setup
 from fastrl.train.config import TrainConfig
 from fastrl.train.loop import Loop, Samples
 from fastrl.train.supervised import SupervisedLearner
 from fastrl.train.tasks import Task
 from fastrl.train.updater import Metrics
+from fastrl.train.warm_up import fitted, played
 from fastrl.types import Problem, Trajectory
 
 
@@ -23,15 +26,20 @@ class Imitation(Loop):
         learner: Any = SupervisedLearner(model, config, autocast)
         super().__init__(collector, learner, task.problems, setup.sampling_params(config), task.held_out)
         self._task, self._format = task, ChatFormat(self.tokenizer, config.chat_template)
+        self._context = _max_tokens(model, self.tokenizer)
 
     def sample(self) -> Samples:
-        start, batch = time.perf_counter(), []
-        for group in range(self.config.prompts_per_step):
-            problem = self.problem(self.problems_used + group)
-            exchanges = demonstration(self.config, self._task, problem)
-            if not self._task.make_env:  # as a rollout would put it
-                exchanges = [(self.collector._prompt(problem.prompt), (), exchanges[0][2])]
-            batch.append(recited(exchanges, self._format, group))
+        start, count = time.perf_counter(), self.config.prompts_per_step
+        problems = [self.problem(self.problems_used + index) for index in range(count)]
+        episodes = demonstrations(self.config, self._task, problems)
+        if self._task.make_env:
+            lessons = [fitted(episode, self._format, self._context) for episode in episodes]
+        else:  # with each prompt as a rollout would put it
+            put = self.collector._prompt
+            lessons = [
+                recited([(put(prompt), (), reply)], self._format) for ((prompt, _, reply),) in episodes
+            ]
+        batch = [replace(lesson, group=group) for group, lesson in enumerate(lessons)]
         return Samples(batch, batch, {}, time.perf_counter() - start)
 
     def learn(self, samples: Samples) -> tuple[Metrics, list[Trajectory]]:
@@ -39,7 +47,7 @@ class Imitation(Loop):
         metrics = self.learner.update(samples.batch)
         self.collector.engine.update_weights(self.learner.model.named_parameters())
         self.steps_done += 1
-        self.problems_used += len(samples.batch)
+        self.problems_used += self.config.prompts_per_step
         seconds = samples.seconds + time.perf_counter() - start
         return {"step": self.steps_done, "reward": None, **metrics, "step_seconds": seconds}, samples.batch
 
@@ -50,12 +58,13 @@ class Imitation(Loop):
         super().restore({**state, "policy_version": 0}, tensors)
 
 
-def demonstration(config: TrainConfig, task: Task, problem: Problem) -> list[Exchange]:
+def demonstrations(config: TrainConfig, task: Task, problems: Sequence[Problem]) -> Iterator[list[Exchange]]:
     if task.make_env:
-        try:
-            return list(demonstrate(task.make_env, problem, config.max_turns))
-        except NotImplementedError as error:
-            raise ValueError(f"a supervised stage needs a scripted player, but {error}") from None
+        return played(config, [(task.make_env, problem) for problem in problems], "a supervised stage")
+    return map(_answered, problems)
+
+
+def _answered(problem: Problem) -> list[Exchange]:
     if (answer := problem.columns.get("answer")) is None:
         raise ValueError(f"a supervised stage needs answers, and {problem.source} has none")
     return [(problem.prompt, (), str(answer[0] if isinstance(answer, list | tuple) else answer))]

@@ -12,7 +12,7 @@ from fastrl.train import checkpoints, setup
 from fastrl.train.base_loop import Activity, Assessment, BaseLoop
 from fastrl.train.config import TrainConfig
 from fastrl.train.continual import transfer
-from fastrl.train.continual.imitation import Imitation, demonstration
+from fastrl.train.continual.imitation import Imitation, demonstrations
 from fastrl.train.continual.stages import Stage, make_stages, model_folder
 from fastrl.train.job import run_job
 from fastrl.train.loop import Loop, Samples
@@ -27,7 +27,7 @@ def train_in_sequence(config: TrainConfig, *, resume: bool, quiet: bool) -> dict
     stages = make_stages(config)
     for stage in stages:
         if stage.config.supervised:
-            demonstration(stage.config, stage.task, stage.task.held_out[0])
+            next(demonstrations(stage.config, stage.task, stage.task.held_out))
 
     def build(run: RunFolder, display: Display) -> BaseLoop:
         start = warmed_up(config, [stage.task for stage in stages], run, display).model

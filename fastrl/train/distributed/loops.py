@@ -72,13 +72,19 @@ class ShardedLoop(ParallelLoop):
         engine.version += 1
 
     def save_model(self, folder: Path) -> None:
-        self.everywhere(ShardedLoop._save_from_rank_0, folder)
+        self.everywhere(ShardedLoop._save_from_rank_0, Loop.save_model, folder, False)
+
+    def save_adapter(self, folder: Path) -> None:
+        self.everywhere(ShardedLoop._save_from_rank_0, Loop.save_adapter, folder, True)
 
     @torch.no_grad()
-    def _save_from_rank_0(self, folder: Path) -> None:
-        model, saves = self.learner.model, self.ranks.rank == 0
+    def _save_from_rank_0(self, save: Callable[[Loop, Path], None], folder: Path, trained_only: bool) -> None:
+        model, gathered, weights = self.learner.model, sharding.Gathered(self.learner.model), {}
         with self.ranks.in_lockstep():
-            weights = {name: whole.cpu() for name, whole in sharding.Gathered(model).items() if saves}
-        if saves:
+            for name in [name for name, p in model.named_parameters() if p.requires_grad or not trained_only]:
+                whole = gathered[name]
+                if self.ranks.rank == 0:
+                    weights[name] = whole.cpu()
+        if self.ranks.rank == 0:
             with sharding.holding(model, weights):
-                super().save_model(folder)
+                save(self, folder)

@@ -75,10 +75,10 @@ class Gathered(Mapping[str, Tensor]):
 @contextlib.contextmanager
 def holding(model: Model, weights: Mapping[str, Tensor]) -> Iterator[None]:
     """`model` has these whole tensors in place of its shards, for as long as it takes to save it."""
-    whole = {id(shard): Parameter(weights[name], False) for name, shard in model.named_parameters()}
+    whole = {id(model.get_parameter(name)): Parameter(weight, False) for name, weight in weights.items()}
     with contextlib.ExitStack() as undo:
         for module in model.modules():
             for name, shard in list(module.named_parameters(recurse=False)):
                 undo.callback(functools.partial(setattr, module, name, shard))
-                setattr(module, name, whole[id(shard)])
+                setattr(module, name, whole.get(id(shard), shard))
         yield

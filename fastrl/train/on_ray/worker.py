@@ -14,7 +14,7 @@ import torch
 
 from fastrl.engine import SamplingParams
 from fastrl.models import lora
-from fastrl.models.loading import load_model
+from fastrl.models.loading import load_model, resolve_device
 from fastrl.rollout.collector import Collector, Rollout
 from fastrl.train import setup, tasks
 from fastrl.train.config import TrainConfig
@@ -72,10 +72,11 @@ class Worker:
         scorer, make_env = tasks.make_scorer(config, rewards, example), tasks.env_factory(config, env)
         # Only an adapter needs the weights to be kept, as what it is added to.
         model = load_model(config.model, torch.float32 if config.lora_rank else "auto")
+        if config.lora_rank:  # before the engine sizes its cache by what is free
+            model.to(resolve_device(config.device))
         with warnings.catch_warnings(action="ignore"):  # the learner's own engine has given them
             collector = setup.make_collector(config, model, scorer, make_env)
         if config.lora_rank:
-            model.to(collector.engine.device)
             lora.add_adapter(model, config.lora_rank, config.lora_alpha, config.lora_targets)
         collector.engine.version = -1
         return collector
