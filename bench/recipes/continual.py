@@ -1,4 +1,4 @@
-"""Forgetting, transfer and sparsity under RL, beside supervised stages that stop at RL's validation scores."""
+"""Forgetting, transfer and sparsity under RL, beside supervised stages that stop at the same scores."""
 
 import itertools
 from statistics import fmean
