@@ -16,7 +16,7 @@ KINDS = {
     "grpo": {"algorithm": "grpo", "group_size": 3},
     "mtpo": {"algorithm": "mtpo", "env": "teacher", "max_turns": 2, "kl_coef": 0.01},
     "sea": SEA,
-    "offline": SEA | {"sea_mode": "offline", "env": "menu"},
+    "offline": {"algorithm": "sea", "sea_mode": "offline", "env": "menu", "replay_updates": 1},
 }
 
 
