@@ -45,7 +45,7 @@ def train(
             return train_rlhf(config, judge, resume=resume, quiet=quiet)
         return train_in_sequence(config, resume=resume, quiet=quiet)
     config = tasks.naming(config, env)
-    task = (judged.make_task if config.judge else tasks.make_task)(config, rewards, env)
+    task = tasks.make_task(config, rewards, env)
     if rewards and task.scorer:  # or the stored config would claim, and later resume with, another reward
         names = tuple(f"{name} (from Python)" for name in task.scorer.functions)
         config = config.model_copy(update={"reward": names})

@@ -28,7 +28,8 @@ def cache_budget(config: SamplingSettings, model: Model) -> int | None:
         return None
     torch.cuda.empty_cache()  # or what an earlier run freed would count as taken
     free = torch.cuda.mem_get_info(model.device)[0]
-    copies = 4 if config.kl_coef else 3  # the engine's weights, AdamW's two moments, and the reference
+    # The engine's weights, AdamW's two moments, and perhaps the reference.
+    copies = 4 if config.kl_coef or config.algorithm == "sea" else 3
     if config.lora_rank:
         copies = 1
     needed = copies * sum(parameter.nbytes for parameter in model.parameters())

@@ -93,7 +93,7 @@ def env_factory(config: SamplingSettings, given: MakeEnv | None = None) -> MakeE
 def make_scorer(config: SamplingSettings, rewards: Rewards, example: Problem) -> Scorer | None:
     """A function that needs a column which the data lacks fails here, before anything slow."""
     given = [rewards] if callable(rewards) or isinstance(rewards, str) else rewards or config.reward
-    if config.env and not given:
+    if not given and (config.env or getattr(config, "judge", None)):
         return None
     functions = [
         load_reward(reward, config.device) if isinstance(reward, str) else reward for reward in given

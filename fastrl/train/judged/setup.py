@@ -1,4 +1,4 @@
-"""From a config that has a judge to its task and its loop."""
+"""From a config that has a judge to its loop."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -10,8 +10,7 @@ from fastrl.rewards.judges.function import FunctionJudge
 from fastrl.rewards.judges.labels import LabelStore
 from fastrl.rewards.judges.loading import load_judge
 from fastrl.rewards.judges.person import PersonJudge
-from fastrl.rollout.episode import MakeEnv
-from fastrl.train import setup, tasks
+from fastrl.train import setup
 from fastrl.train.config import TrainConfig
 from fastrl.train.judged.loop import JudgedLoop
 from fastrl.train.judged.queries import Oracle
@@ -41,12 +40,6 @@ def naming(config: TrainConfig, judge: GivenJudge) -> TrainConfig:
     settings = {key: getattr(config, key) for key in config.model_fields_set}
     settings["judge"] = name
     return type(config)(**settings)  # anew, for the defaults that go with a judge
-
-
-def make_task(config: TrainConfig, rewards: tasks.Rewards, env: MakeEnv | None) -> Task:
-    if rewards or config.reward or config.env:
-        return tasks.make_task(config, rewards, env)
-    return tasks.make_task(config, [lambda: None])._replace(scorer=None)  # prompts alone will do
 
 
 @contextlib.contextmanager
