@@ -154,5 +154,6 @@ def outcome(run):
         "episodes": lines(run / "episodes.jsonl"),
         "summary": json.loads((run / "summary.json").read_text()) | {"seconds": 0, "out": ""},
         "weights": (run / "model/model.safetensors").read_bytes(),
+        "adapter": {file.name: file.read_bytes() for file in run.glob("adapter/*.safetensors")},
         "leftovers": [path.name for path in run.rglob(".*")],
     }

@@ -13,7 +13,7 @@ from fastrl.train import checkpoints
 RUNS = {
     "one turn": f"train --model ../start {forked.ONE_TURN} --steps 5 --save-every 2",
     "many turns": f"train --model scratch:1x32 --sft-steps 2 --sft-episodes 4 {forked.MANY_TURNS} --steps 3 "
-    "--save-every 1 --eval-every 2",
+    "--save-every 1 --eval-every 2 --lora-rank 2",
 }
 WRITES = [("log", "append"), ("checkpoint", "save_file"), ("model", "save_model")]
 

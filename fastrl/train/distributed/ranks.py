@@ -39,8 +39,8 @@ class Failure(NamedTuple):
 
 
 def own_device(setting: str) -> torch.device:
-    """Also makes it the one that "cuda" and "auto" mean."""
-    if resolve_device(setting).type == "cuda":
+    """Also makes it the one that "cuda" and "auto" mean, before anything is allocated on another."""
+    if setting.startswith("cuda") or (setting == "auto" and torch.cuda.is_available()):
         index, count = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
         if setting not in ("auto", "cuda"):
             raise ValueError(f"each rank takes a GPU of its own, not {setting}: set CUDA_VISIBLE_DEVICES")
