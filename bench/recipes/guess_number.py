@@ -10,14 +10,14 @@ from bench.recipes.variants import compare, curves, held_out, tune
 
 RECIPE = "guess-number"
 RATES = (2.5e-4, 7e-4)
-SHORT = 50  # steps, for the comparisons; the recipe itself goes on
+TUNING_STEPS = 50
 ALGORITHMS: dict[str, dict[str, Any]] = {
-    "rebn": {"steps": SHORT},
-    "reinforce": {"steps": SHORT, "algorithm": "reinforce"},
-    "grpo": {"steps": SHORT, "algorithm": "grpo", "gamma": 1, "prompts_per_step": 8, "group_size": 8},
+    "rebn": {},
+    "reinforce": {"algorithm": "reinforce"},
+    "grpo": {"algorithm": "grpo", "gamma": 1, "prompts_per_step": 8, "group_size": 8},
 }
 GENEROUS = {"max_turns": 10}  # enough to try every number
-DISCOUNTS = {f"gamma={gamma}": {"steps": SHORT, "gamma": gamma, "env_args": GENEROUS} for gamma in (0.9, 1)}
+DISCOUNTS = {f"gamma={gamma}": {"gamma": gamma, "env_args": GENEROUS} for gamma in (0.9, 1)}
 
 
 def turns_per_win(variant: str, seed: int) -> tuple[list[float], list[float]]:
@@ -30,16 +30,15 @@ def turns_per_win(variant: str, seed: int) -> tuple[list[float], list[float]]:
 
 
 def main() -> None:
-    tuning = tune(RECIPE, ALGORITHMS, RATES)
+    tuning = tune(RECIPE, {name: x | {"steps": TUNING_STEPS} for name, x in ALGORITHMS.items()}, RATES)
     tuned = {
         name: ALGORITHMS[name] | {"learning_rate": max(scores, key=scores.__getitem__)}
         for name, scores in tuning.items()
     }
-    runs = compare(RECIPE, tuned | {"rebn": {"eval_every": SHORT}} | DISCOUNTS, SEEDS)
+    runs = compare(RECIPE, tuned | DISCOUNTS, SEEDS)
     algorithms, discounts = ({name: runs[name] for name in names} for names in (ALGORITHMS, DISCOUNTS))
-    rebn_short = [metrics[SHORT - 1]["eval"] for _, metrics in runs["rebn"]]
     figures = held_out(runs, "accuracy", "turns", "turns_per_win")
-    record(RECIPE, {"tuning": tuning, "held_out": figures, f"rebn_at_step_{SHORT}": rebn_short})
+    record(RECIPE, {"tuning": tuning, "held_out": figures})
 
     figure, axes = panels(3)
     draw(axes[0], curves(algorithms, "success"), title="4 turns allowed", xlabel="step", ylabel="success")
