@@ -5,19 +5,19 @@ import operator
 import time
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from statistics import fmean
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fastrl.engine import Engine, SamplingParams
 from fastrl.envs import make
 from fastrl.envs.base import check_count
 from fastrl.ops import _checks as check
-from fastrl.rewards.scoring import RewardError, Scorer
+from fastrl.rewards.scoring import Scorer
 from fastrl.rollout.arena import Arena, Limits
 from fastrl.rollout.chat_format import ChatFormat
 from fastrl.rollout.episode import Episode, MakeEnv, runs_inline
+from fastrl.rollout.outcomes import env_metrics, means, scored
 from fastrl.types import Problem, Prompt, Trajectory, Turn
 
 
@@ -58,10 +58,10 @@ class Collector:
     ) -> Rollout:
         """`params.n` trajectories for each problem, in order. Reward functions can see the step counts."""
         trajectories = self._play(problems, params) if self.make_env else self._reply(problems, params)
-        metrics = _env_metrics(trajectories) if self.make_env else {}
+        metrics = env_metrics(trajectories) if self.make_env else {}
         if self.scorer:
             start = time.perf_counter()
-            trajectories, logged = _scored(trajectories, problems, self.scorer, step, max_steps)
+            trajectories, logged = scored(trajectories, problems, self.scorer, step, max_steps)
             metrics |= logged | {"scoring_seconds": time.perf_counter() - start}
         return Rollout(trajectories, metrics)
 
@@ -76,8 +76,8 @@ class Collector:
         for trajectory in trajectories:
             for name, value in trajectory.info.get("rewards", {}).items():
                 rewards[f"rewards/{name}"].append(value)
-        counted = _env_metrics(trajectories) if self.make_env else {}
-        return Rollout(trajectories, _means(columns | rewards) | counted)
+        counted = env_metrics(trajectories) if self.make_env else {}
+        return Rollout(trajectories, means(columns | rewards) | counted)
 
     def _reply(self, problems: Sequence[Problem], params: SamplingParams) -> list[Trajectory]:
         groups = self.engine.generate([self.encode(problem) for problem in problems], params)
@@ -150,66 +150,3 @@ def collect(
         .collect(problems, engine._checked(params))
         .trajectories
     )
-
-
-def _scored(
-    trajectories: list[Trajectory], problems: Sequence[Problem], scorer: Scorer, step: int, max_steps: int
-) -> tuple[list[Trajectory], dict[str, float]]:
-    played = {i: t for i, t in enumerate(trajectories) if "error" not in t.info}
-    scores = scorer.score(
-        [replace(problems[t.group], prompt=t.info["prompt"]) for t in played.values()],
-        [t.info["completion"] for t in played.values()],
-        [[t.token_ids[position] for position in t.actions] for t in played.values()],
-        step=step,
-        max_steps=max_steps,
-        groups=[t.group for t in played.values()],
-    )
-    for name, column in scores.extras.items():
-        if len(column) != len(played):
-            raise RewardError(f"log_extra({name!r}) got {len(column)} values for {len(played)} completions")
-
-    result = list(trajectories)
-    for row, (index, trajectory) in enumerate(played.items()):
-        info: dict[str, Any] = {"rewards": {name: column[row] for name, column in scores.by_function.items()}}
-        if trajectory.reward is not None:
-            info["env_reward"] = trajectory.reward
-        if scores.extras:
-            info["extras"] = {name: column[row] for name, column in scores.extras.items()}
-        result[index] = replace(_paid(trajectory, scores.total[row]), info=info | {**trajectory.info})
-    columns = {f"rewards/{name}": column for name, column in scores.by_function.items()}
-    logged = {f"rewards/{name}": value for name, value in scores.metrics.items()}
-    return result, logged | _means(columns)
-
-
-def _paid(trajectory: Trajectory, reward: float | None) -> Trajectory:
-    """A score of the whole episode is final, so no observation is left for a critic to bootstrap from."""
-    if reward is None:
-        return trajectory
-    *earlier, last = trajectory.turns
-    return replace(
-        trajectory,
-        token_ids=trajectory.token_ids[: last.end],
-        turns=[*earlier, replace(last, reward=reward if last.reward is None else last.reward + reward)],
-        branches=tuple(start for start in trajectory.branches if start < last.end),
-    )
-
-
-def _env_metrics(trajectories: Sequence[Trajectory]) -> dict[str, float]:
-    played = [t for t in trajectories if "error" not in t.info]
-    columns: dict[str, list[float]] = defaultdict(list)
-    for trajectory in played:
-        for name, value in trajectory.info.get("metrics", {}).items():
-            columns[f"env/{name}"].append(value)
-    columns["turns"] = [len(t.turns) for t in played]
-    if any("success" in t.info for t in played):
-        columns["success"] = [t.info.get("success", 0.0) for t in played]
-    counts = {
-        "lost_episodes": len(trajectories) - len(played),
-        "overflows": sum("overflow" in t.info for t in played),
-    }
-    return _means(columns) | counts
-
-
-def _means(columns: Mapping[str, Iterable[float | None]]) -> dict[str, float]:
-    given = {name: [value for value in column if value is not None] for name, column in columns.items()}
-    return {name: fmean(values) for name, values in given.items() if values}

@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 from fastrl.engine import SamplingParams
 from fastrl.rewards.judges.base import Judge
 from fastrl.rewards.judges.group_reward import preference_reward
-from fastrl.rollout.collector import Collector, Rollout, _paid
+from fastrl.rollout.collector import Collector, Rollout
 from fastrl.rollout.episode import Episode
+from fastrl.rollout.outcomes import paid
 from fastrl.types import Problem, Trajectory, Turn
 
 Kind = TypeVar("Kind", bound=Collector)
@@ -44,7 +45,7 @@ def with_preference(trajectory: Trajectory, share: float | None) -> Trajectory:
     trajectory = replace(trajectory, info={**trajectory.info, "preference": share})
     if share is None:
         return replace(trajectory, turns=[replace(turn, reward=None) for turn in trajectory.turns])
-    return _paid(trajectory, share)
+    return paid(trajectory, share)
 
 
 @dataclass(frozen=True)
