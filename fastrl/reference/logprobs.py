@@ -19,7 +19,9 @@ def logprobs(
     # A NaN row that a later mask discards must get a gradient of 0, and 0 * NaN is not: so set it aside.
     broken = ~top[..., 0].isfinite()
     # Shift first: scaling a large logit would round away its distance from the others.
-    log_p = (torch.where(broken[..., None], 0.0, x - top) * scale).log_softmax(-1)
+    z = torch.where(broken[..., None], 0.0, x - top) * scale
+    # Not log_softmax: on a CPU it adds a long row's terms one after another, and loses a digit.
+    log_p = z - z.logsumexp(-1, keepdim=True)
     index = tokens.clamp(0, x.shape[-1] - 1)
     logp = log_p.gather(-1, index[..., None]).squeeze(-1)
     logp = torch.where(scored, torch.where(broken | (index != tokens), torch.nan, logp), 0.0)
