@@ -4,7 +4,6 @@ import functools
 import inspect
 import math
 import numbers
-import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import wait
 from typing import Any
@@ -14,15 +13,13 @@ from fastrl.rewards.scoring import MAX_REWARD
 from fastrl.user_code.calling import Caller
 
 _CALLER = Caller()  # one event loop for every episode, so that async environments can share a client
-_STARTING = threading.Lock()
 
 
 def awaited(result: Any) -> Any:
     """What a plain or an async call came to."""
     if not inspect.isawaitable(result):
         return result
-    with _STARTING:
-        future = _CALLER.resume(result)
+    future = _CALLER.resume(result)
     try:
         while not wait([future], 0.25).done:  # a call that ran out of time can be stopped only between waits
             pass

@@ -68,6 +68,20 @@ def load_tokenizer(name: str | os.PathLike[str]) -> Tokenizer | None:
         return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
 
 
+def require_tokenizer(name: str) -> Tokenizer:
+    if (tokenizer := load_tokenizer(name)) is None:
+        raise ValueError(f"the folder {name} has no tokenizer")
+    return tokenizer
+
+
+def context_length(model: Model, tokenizer: Tokenizer) -> int:
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
+    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    if getattr(table, "padding_idx", None) is not None:  # RoBERTa counts positions from after this one
+        positions -= table.padding_idx + 1  # type: ignore[union-attr]
+    return int(min(limit for limit in (positions, tokenizer.model_max_length) if limit > 0))
+
+
 def save_model(model: Model, tokenizer: Tokenizer, folder: Path) -> None:
     """An adapter is merged in."""
     weights = None

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from fastrl.models.loading import Model, Tokenizer, _explained, load_tokenizer, resolve_device
+from fastrl.models.loading import Model, Tokenizer, _explained, context_length, load_tokenizer, resolve_device
 from fastrl.rewards.answers import Answer, as_messages, transcript
 from fastrl.types import Prompt
 
@@ -63,7 +63,7 @@ class RewardModel:
         if self.tokenizer is None:
             raise ValueError(f"reward model {self.name!r} has no tokenizer")
         self.label = _label_index(self.name, self.model.config.id2label, label)
-        self.max_tokens = _max_tokens(self.model, self.tokenizer)
+        self.max_tokens = context_length(self.model, self.tokenizer)
         self.truncated = 0
         self._batch_tokens = BATCH_TOKENS.get(self.model.device.type, 2048) if self._ignores_padding() else 0
 
@@ -171,11 +171,3 @@ def _label_index(name: str, labels: dict[int, str], label: str | int | None) -> 
         choices = ", ".join(f"{index} ({text})" for index, text in sorted(labels.items()))
         raise ValueError(f"reward model {name!r} {problem}; write NAME#LABEL with one of {choices}")
     return found[0]
-
-
-def _max_tokens(model: Model, tokenizer: Tokenizer) -> int:
-    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
-    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
-    if getattr(table, "padding_idx", None) is not None:  # RoBERTa counts positions from after this one
-        positions -= table.padding_idx + 1  # type: ignore[union-attr]
-    return int(min(limit for limit in (positions, tokenizer.model_max_length) if limit > 0))

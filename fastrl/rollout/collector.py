@@ -5,11 +5,11 @@ import operator
 import time
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from fastrl.engine import Engine, SamplingParams
+from fastrl.engine import Completion, Engine, SamplingParams
 from fastrl.envs import make
 from fastrl.envs.base import check_count
 from fastrl.ops import _checks as check
@@ -88,12 +88,15 @@ class Collector:
                 "prompt": problem.prompt,
                 "answer": problem.columns.get("answer"),
             }
-            for reply in group:
-                tokens = reply.prompt_token_ids + reply.token_ids
-                turn = Turn(len(reply.prompt_token_ids), len(tokens), None, self.engine.version)
-                info, ended = about | {"completion": reply.text}, reply.finish_reason == "stop"
-                trajectories.append(Trajectory(tokens, [turn], reply.logprobs, index, ended, info))
+            trajectories += [
+                self._one_turn(reply, index, about | {"completion": reply.text}) for reply in group
+            ]
         return trajectories
+
+    def _one_turn(self, reply: Completion, group: int, info: Mapping[str, Any]) -> Trajectory:
+        tokens = reply.prompt_token_ids + reply.token_ids
+        turn = Turn(len(reply.prompt_token_ids), len(tokens), None, self.engine.version)
+        return Trajectory(tokens, [turn], reply.logprobs, group, reply.finish_reason == "stop", info)
 
     def _play(self, problems: Sequence[Problem], params: SamplingParams) -> list[Trajectory]:
         assert self.make_env is not None

@@ -38,9 +38,6 @@ class Workers(Generic[Key]):
         self._running: dict[threading.Thread, tuple[Key, float]] = {}  # oldest first
         self._done: queue.SimpleQueue[tuple[threading.Thread, Outcome]] = queue.SimpleQueue()
 
-    def __bool__(self) -> bool:
-        return bool(self._running)
-
     def start(self, key: Key, call: Callable[[], Any]) -> None:
         self._waiting.append((key, call))
         self._fill()

@@ -70,8 +70,7 @@ class Loop(BaseLoop):
         metrics: dict[str, list[float]] = {}
         for attempt in range(rounds):
             first = self.problems_used + attempt * wanted
-            params = replace(self.sampling, seed=self.config.seed + ((first + 1) << 64))
-            problems = [self.problem(first + i) for i in range(wanted)]
+            problems, params = self.batch_from(first)
             rollout = self.collector.collect(problems, params, self.steps_done, self.steps)
             sampled += [replace(t, group=t.group + attempt * wanted) for t in rollout.trajectories]
             for name, value in rollout.metrics.items():
@@ -106,6 +105,11 @@ class Loop(BaseLoop):
 
     def _refresh_engine(self) -> None:
         self.collector.engine.update_weights(self.learner.model.named_parameters())
+
+    def batch_from(self, first: int) -> tuple[list[Problem], SamplingParams]:
+        """A step's worth of the run's problems, and the random draws that go with them."""
+        problems = [self.problem(first + i) for i in range(self.config.prompts_per_step)]
+        return problems, replace(self.sampling, seed=self.config.seed + ((first + 1) << 64))
 
     def problem(self, number: int) -> Problem:
         """The run's `number`th."""

@@ -47,7 +47,7 @@ def train(
     config = tasks.naming(config, env)
     task = tasks.make_task(config, rewards, env)
     if rewards and task.scorer:  # or the stored config would claim, and later resume with, another reward
-        names = tuple(f"{name} (from Python)" for name in task.scorer.functions)
+        names = tuple(name + tasks.FROM_PYTHON for name in task.scorer.functions)
         config = config.model_copy(update={"reward": names})
     warn_of_unused(config)
 

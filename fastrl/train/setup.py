@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from fastrl.engine import Engine, SamplingParams
-from fastrl.models.loading import Model, load_model, load_tokenizer, resolve_device
+from fastrl.models.loading import Model, load_model, require_tokenizer, resolve_device
 from fastrl.rewards.scoring import Scorer
 from fastrl.rollout.arena import Limits
 from fastrl.rollout.collector import Collector
@@ -44,9 +44,7 @@ def cache_budget(config: SamplingSettings, model: Model) -> int | None:
 def make_collector(
     config: SamplingSettings, model: Model, scorer: Scorer | None, make_env: MakeEnv | None = None
 ) -> Collector:
-    tokenizer = load_tokenizer(config.model)
-    if tokenizer is None:
-        raise ValueError(f"the folder {config.model} has no tokenizer")
+    tokenizer = require_tokenizer(config.model)
     budget = cache_budget(config, model)
     engine = (MergingEngine if isinstance(config, TrainConfig) and config.lora_rank else Engine)(
         model, tokenizer, dtype=config.dtype, device=resolve_device(config.device), cache_bytes=budget

@@ -17,6 +17,8 @@ from fastrl.train.config import TrainConfig
 from fastrl.train.settings.sampling import SamplingSettings
 from fastrl.types import Problem
 
+FROM_PYTHON = " (from Python)"  # ends the stored name of what a command cannot load
+
 Rewards = Sequence[Callable[..., Any] | str] | None
 Config = TypeVar("Config", bound=SamplingSettings)
 
@@ -62,14 +64,14 @@ def naming(config: Config, env: MakeEnv | None) -> Config:
         raise TypeError("env must be a class or a function that makes an environment: each episode needs one")
     name = getattr(env.func if isinstance(env, functools.partial) else env, "__name__", type(env).__name__)
     reward = config.reward if "reward" in config.model_fields_set else ()
-    return config.model_copy(update={"env": f"{name} (from Python)", "reward": reward})
+    return config.model_copy(update={"env": name + FROM_PYTHON, "reward": reward})
 
 
 def env_factory(config: SamplingSettings, given: MakeEnv | None = None) -> MakeEnv | None:
     """One environment is made here, so that a wrong name or option fails before anything slow."""
     if config.env is None:
         return None
-    if config.env.endswith(" (from Python)") and given is None:
+    if config.env.endswith(FROM_PYTHON) and given is None:
         raise ValueError(f"the environment {config.env} must be passed as env= in Python, or named by --env")
     bare = functools.partial(given or functools.partial(make, config.env), **config.env_args)
 

@@ -8,9 +8,16 @@ from pathlib import Path
 
 import torch
 
-from fastrl.models.loading import Model, Tokenizer, load_model, load_tokenizer, resolve_device, save_model
+from fastrl.models.loading import (
+    Model,
+    Tokenizer,
+    context_length,
+    load_model,
+    require_tokenizer,
+    resolve_device,
+    save_model,
+)
 from fastrl.models.scratch import scratch_model, scratch_shape, scratch_tokenizer
-from fastrl.rewards.reward_model import _max_tokens
 from fastrl.rollout.chat_format import ChatFormat
 from fastrl.rollout.demonstrations import Exchange, demonstrate, recited
 from fastrl.rollout.episode import MakeEnv, describe, runs_inline
@@ -78,10 +85,7 @@ def played(
 
 def _starting_point(config: TrainConfig, tasks: Sequence[Task]) -> tuple[Model, Tokenizer, float]:
     if not (shape := scratch_shape(config.model)):
-        model, tokenizer = load_model(config.model, torch.float32), load_tokenizer(config.model)
-        if tokenizer is None:
-            raise ValueError(f"the folder {config.model} has no tokenizer")
-        return model, tokenizer, 3e-5
+        return load_model(config.model, torch.float32), require_tokenizer(config.model), 3e-5
     texts = []
     for episode in demonstrations(config, tasks, "words", TOKENIZER_EPISODES * len(tasks)):
         context, _, reply = episode[-1]
@@ -107,7 +111,7 @@ def fitted(episode: list[Exchange], chat_format: ChatFormat, context: int) -> Tr
 def _train(config: TrainConfig, tasks: Sequence[Task], folder: Path, display: Display) -> None:
     model, tokenizer, usual_rate = _starting_point(config, tasks)
     chat_format, steps = ChatFormat(tokenizer, config.chat_template), config.sft_steps
-    context = _max_tokens(model, tokenizer)
+    context = context_length(model, tokenizer)
     learner = SupervisedLearner(model.to(resolve_device(config.device)), config)
     for step in range(steps):
         display.activity("warming up", step, steps)

@@ -8,6 +8,8 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from typing import Any
 
+_STARTING = threading.Lock()  # episodes on many threads may be the first to need a loop
+
 
 class Caller:
     """Starts calls and hands back futures.
@@ -41,10 +43,11 @@ class Caller:
         """The future of what a call returned: awaited if it is awaitable, else ready."""
         if not inspect.isawaitable(result):
             return self.start(lambda: result, threaded=False)
-        if self._loop is None:
-            self._loop = asyncio.new_event_loop()
-            threading.Thread(target=_serve, args=[self._loop], name="fastrl-reward", daemon=True).start()
-            weakref.finalize(self, self._loop.call_soon_threadsafe, self._loop.stop)
+        with _STARTING:
+            if self._loop is None:
+                self._loop = asyncio.new_event_loop()
+                threading.Thread(target=_serve, args=[self._loop], name="fastrl-reward", daemon=True).start()
+                weakref.finalize(self, self._loop.call_soon_threadsafe, self._loop.stop)
         return asyncio.run_coroutine_threadsafe(_await(result), self._loop)
 
 

@@ -15,30 +15,37 @@ from fastrl.bench.serving import CHECK_TOKENS, Turns
 from fastrl.models.loading import load_tokenizer
 
 
+def trainer_settings(device: str, micro_batch: int) -> dict[str, Any]:
+    """What every TRL trainer is timed with."""
+    return {
+        "use_cpu": device == "cpu",
+        "bf16": False,
+        "gradient_checkpointing": False,
+        "optim": "adamw_torch_fused",
+        "per_device_train_batch_size": micro_batch,
+        "learning_rate": task.LEARNING_RATE,
+        "lr_scheduler_type": "constant",
+        "max_steps": task.MOST_STEPS,
+        "report_to": [],
+        "save_strategy": "no",
+        "disable_tqdm": True,
+        "model_init_kwargs": {"dtype": "float32"},
+    }
+
+
 def play(turns: Turns, module: str, micro_batch: int) -> None:
     workload = turns.workload
     warnings.filterwarnings("error", "fastrl: .* is left to TRL")  # the subclass must not be timed as TRL
     with tempfile.TemporaryDirectory() as output:
         config = GRPOConfig(
             output,
-            use_cpu=workload.device == "cpu",
-            bf16=False,
-            gradient_checkpointing=False,
-            optim="adamw_torch_fused",
-            per_device_train_batch_size=micro_batch,
             gradient_accumulation_steps=workload.sequences // micro_batch,
             num_generations=workload.samples,
             max_completion_length=workload.new_tokens,
             generation_kwargs={"min_new_tokens": workload.new_tokens},
             loss_type="dr_grpo",
             scale_rewards="none",
-            learning_rate=task.LEARNING_RATE,
-            lr_scheduler_type="constant",
-            max_steps=task.MOST_STEPS,
-            report_to=[],
-            save_strategy="no",
-            disable_tqdm=True,
-            model_init_kwargs={"dtype": "float32"},
+            **trainer_settings(workload.device, micro_batch),
         )
         data = Dataset.from_dict({"prompt": task.prompts(workload, load_tokenizer(workload.folder))})
         trainer = importlib.import_module(module).GRPOTrainer(

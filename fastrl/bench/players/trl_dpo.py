@@ -6,8 +6,8 @@ from typing import Any
 from datasets import Dataset
 from trl import DPOConfig, DPOTrainer
 
-from fastrl.bench.players import pairs, task
-from fastrl.bench.players.trl import _TakingTurns
+from fastrl.bench.players import pairs
+from fastrl.bench.players.trl import _TakingTurns, trainer_settings
 from fastrl.bench.serving import Turns
 
 
@@ -16,19 +16,8 @@ def play(turns: Turns, micro_batch: int) -> None:
     with tempfile.TemporaryDirectory() as output:
         config = DPOConfig(
             output,
-            use_cpu=workload.device == "cpu",
-            bf16=False,
-            gradient_checkpointing=False,
-            optim="adamw_torch_fused",
-            per_device_train_batch_size=micro_batch,
             gradient_accumulation_steps=workload.prompts // micro_batch,
-            learning_rate=task.LEARNING_RATE,
-            lr_scheduler_type="constant",
-            max_steps=task.MOST_STEPS,
-            report_to=[],
-            save_strategy="no",
-            disable_tqdm=True,
-            model_init_kwargs={"dtype": "float32"},
+            **trainer_settings(workload.device, micro_batch),
         )
         trainer = DPOTrainer(
             workload.folder, args=config, train_dataset=Dataset.from_list(pairs.rows(workload))

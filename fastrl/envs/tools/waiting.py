@@ -2,7 +2,6 @@
 
 import inspect
 import math
-import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
@@ -12,7 +11,6 @@ from fastrl.envs.tools.tool import ToolError
 from fastrl.user_code.calling import Caller
 
 _caller = Caller()
-_lock = threading.Lock()  # the caller makes its loop on first use
 
 
 def call_within(seconds: float, call: Callable[[], Any], *, threaded: bool = False) -> Any:
@@ -30,5 +28,4 @@ def call_within(seconds: float, call: Callable[[], Any], *, threaded: bool = Fal
 
 
 def in_background(awaitable: Any) -> Future[Any]:
-    with _lock:
-        return _caller.resume(awaitable)
+    return _caller.resume(awaitable)

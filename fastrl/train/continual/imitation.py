@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fastrl.rewards.reward_model import _max_tokens
+from fastrl.models.loading import context_length
 from fastrl.rollout.chat_format import ChatFormat
 from fastrl.rollout.demonstrations import Exchange, recited
 from fastrl.train import setup
@@ -26,7 +26,7 @@ class Imitation(Loop):
         learner: Any = SupervisedLearner(model, config, autocast)
         super().__init__(collector, learner, task.problems, setup.sampling_params(config), task.held_out)
         self._task, self._format = task, ChatFormat(self.tokenizer, config.chat_template)
-        self._context = _max_tokens(model, self.tokenizer)
+        self._context = context_length(model, self.tokenizer)
 
     def sample(self) -> Samples:
         start, count = time.perf_counter(), self.config.prompts_per_step

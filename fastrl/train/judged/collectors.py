@@ -10,7 +10,7 @@ from fastrl.rewards.judges.group_reward import preference_reward
 from fastrl.rollout.collector import Collector, Rollout
 from fastrl.rollout.episode import Episode
 from fastrl.rollout.outcomes import paid
-from fastrl.types import Problem, Trajectory, Turn
+from fastrl.types import Problem, Trajectory
 
 Kind = TypeVar("Kind", bound=Collector)
 
@@ -59,11 +59,8 @@ class FirstReplies(Collector):
         for index, (opening, group) in enumerate(zip(openings, groups, strict=True)):
             about = {name: opening.info[name] for name in ("source", "prompt")}
             for reply in group:
-                tokens = opening.token_ids + reply.token_ids
-                turn = Turn(len(opening.token_ids), len(tokens), None, self.engine.version)
                 info = about | {"completion": [{"role": "assistant", "content": reply.text}]}
-                ended = reply.finish_reason == "stop"
-                trajectories.append(Trajectory(tokens, [turn], reply.logprobs, index, ended, info))
+                trajectories.append(self._one_turn(reply, index, info))
         return trajectories
 
     def _opening(self, problem: Problem) -> Trajectory:

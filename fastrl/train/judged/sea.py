@@ -60,9 +60,8 @@ class SeaLoop(JudgedLoop):
         return self.config.prompts_per_step
 
     def sample(self) -> Round:  # type: ignore[override]
-        start, first = time.perf_counter(), self.problems_used
-        problems = [self.problem(first + i) for i in range(self.config.prompts_per_step)]
-        params = replace(self.sampling, seed=self.config.seed + ((first + 1) << 64))
+        start = time.perf_counter()
+        problems, params = self.batch_from(self.problems_used)
         candidates = self.collector.collect(problems, params).trajectories
         groups = [list({str(t.info["completion"]): t for t in g}.values()) for g in groups_of(candidates)]
         answers = [answer for group in groups for answer in group]

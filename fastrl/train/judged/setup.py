@@ -17,10 +17,9 @@ from fastrl.train.judged.queries import Oracle
 from fastrl.train.judged.sea import SeaLearner, SeaLoop
 from fastrl.train.learner import Learner
 from fastrl.train.run_folder import RunFolder
-from fastrl.train.tasks import Task
+from fastrl.train.tasks import FROM_PYTHON, Task
 
 GivenJudge = Judge | Callable[..., Any] | str | None
-FROM_PYTHON = " (from Python)"
 MakeLoop = Callable[[TrainConfig, Task, RunFolder], JudgedLoop]
 
 

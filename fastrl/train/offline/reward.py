@@ -10,13 +10,14 @@ from torch import Tensor
 
 from fastrl.envs.data.examples import Example, Examples
 from fastrl.envs.data.preferences import read_preferences
+from fastrl.models.loading import require_tokenizer
 from fastrl.rewards.reward_model import cut_left, scored_ids
 from fastrl.train.base_loop import Activity, Assessment
 from fastrl.train.offline.classifier import load_classifier, set_padding
 from fastrl.train.offline.config import RewardConfig
 from fastrl.train.offline.loop import OfflineLoop, Totals, placement, require, run_offline
 from fastrl.train.offline.reward_learner import Ranking, RewardLearner
-from fastrl.train.offline.tokens import length_limit, sifted, tokenizer_of
+from fastrl.train.offline.tokens import length_limit, sifted
 from fastrl.train.updater import Metrics
 
 NEXT = "fastrl train --algorithm ppo --reward model:{model} --model POLICY --data PROMPTS"
@@ -35,7 +36,7 @@ class RewardLoop(OfflineLoop):
     def __init__(self, config: RewardConfig) -> None:
         device, autocast = placement(config)
         examples = read_preferences(config.data, **config.columns)
-        model, tokenizer = load_classifier(config.model, config.seed), tokenizer_of(config)
+        model, tokenizer = load_classifier(config.model, config.seed), require_tokenizer(config.model)
         # The saved tokenizer tells whoever scores with this model how it was trained.
         tokenizer.model_max_length = limit = length_limit(config, model, tokenizer)
         if examples.running_text or not config.chat_template:

@@ -9,9 +9,8 @@ from typing import Any
 import torch
 
 from fastrl.envs.data.examples import Example, Examples
-from fastrl.models.loading import Model, Tokenizer, load_model, load_tokenizer
+from fastrl.models.loading import Model, Tokenizer, context_length, load_model, require_tokenizer
 from fastrl.rewards.answers import Answer, as_messages
-from fastrl.rewards.reward_model import _max_tokens
 from fastrl.rollout.chat_format import ChatFormat
 from fastrl.rollout.demonstrations import recited
 from fastrl.train.offline.config import OfflineSettings
@@ -25,14 +24,8 @@ PLAIN_TEMPLATE = (
 )
 
 
-def tokenizer_of(config: OfflineSettings) -> Tokenizer:
-    if (tokenizer := load_tokenizer(config.model)) is None:
-        raise ValueError(f"the folder {config.model} has no tokenizer")
-    return tokenizer
-
-
 def length_limit(config: OfflineSettings, model: Model, tokenizer: Tokenizer) -> int:
-    context = _max_tokens(model, tokenizer)
+    context = context_length(model, tokenizer)
     if (config.max_length or 0) > context:
         message = f"max_length is {config.max_length}, but {config.model} reads only {context} tokens"
         warnings.warn(f"fastrl: {message}", RuntimeWarning, stacklevel=2)
@@ -65,7 +58,7 @@ class Policy:
     """A language model to train, and the examples in the very tokens that its rollouts would have."""
 
     def __init__(self, config: OfflineSettings, examples: Examples) -> None:
-        self.model, self.tokenizer = load_model(config.model, torch.float32), tokenizer_of(config)
+        self.model, self.tokenizer = load_model(config.model, torch.float32), require_tokenizer(config.model)
         tokenizer, use_template = self.tokenizer, config.chat_template and not examples.running_text
         has_chats = any(isinstance(part, list) for e in examples.kept for part in (e.prompt, *e.answers))
         if use_template and has_chats and not tokenizer.chat_template and tokenizer.eos_token:
