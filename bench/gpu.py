@@ -6,6 +6,7 @@ import os
 import platform
 import shutil
 import sys
+import tempfile
 import time
 import tomllib
 from collections.abc import Sequence
@@ -20,8 +21,11 @@ from gpu_jobs import ROOT, Job, Report, Workspace, run, worst
 PREFERENCES = ROOT / "fastrl/ops/backends/preferences.toml"
 WORK = ROOT / "build/gpu"
 NEEDED = ("torch", "triton", "transformers", "pybind11", "ninja", "pytest")
-# The seconds kept for each stage, out of 600. A stage may also use what those before it left.
-SECONDS = {"build": 90, "conformance": 150, "sanitizer": 60, "training": 50, "benchmarks": 220}
+# The seconds kept for each stage. A stage may also use what those before it left.
+FIRST = {"build": 70, "training": 40, "steps": 200, "decode": 70, "logprobs": 40, "conformance": 180}
+SECONDS = FIRST | {"fits": 240, "sanitizer": 60, "benchmarks": 220}
+SHAPES = ("Qwen3-0.6B", "Qwen3-1.7B")
+FITS = ("Qwen3-0.6B-in-24GiB", "Qwen2.5-7B-LoRA-in-24GiB", "Qwen2.5-3B-in-80GiB")
 
 
 def build(workspace: Workspace, deadline: float) -> Report:
@@ -37,21 +41,67 @@ def build(workspace: Workspace, deadline: float) -> Report:
     return job.report() | {"architectures": workspace.environment["FASTRL_CUDA_ARCHS"]}
 
 
-def training(workspace: Workspace, deadline: float) -> Report:
-    out, device = workspace.logs / "training.json", "cpu" if workspace.dry else "cuda"
-    job = Job("training", [sys.executable, ROOT / "bench/gpu_train.py", device, out])
+def script(workspace: Workspace, deadline: float, name: str, file: str, *arguments: str) -> Report:
+    """Runs one of the scripts beside this file. What it had measured by the deadline is kept."""
+    out, device = workspace.logs / f"{name}.json", "cpu" if workspace.dry else "cuda"
+    job = Job(name, [sys.executable, ROOT / "bench" / file, device, out, *arguments])
     run(workspace, [job], deadline)
-    return job.report() | (json.loads(out.read_text()) if job.exit_code is not None and out.exists() else {})
+    return job.report() | {"figures": json.loads(out.read_text()) if out.exists() else {}}
+
+
+def training(workspace: Workspace, deadline: float) -> Report:
+    return script(workspace, deadline, "training", "gpu_train.py")
+
+
+def steps(workspace: Workspace, deadline: float) -> Report:
+    shapes = ["toy"] if workspace.dry else SHAPES
+    turns = [f"{player}:{shape}" for player in ("fastrl", "transformers", "TRL") for shape in shapes]
+    return script(workspace, deadline, "steps", "gpu_steps.py", *turns)
+
+
+def fits(workspace: Workspace, deadline: float) -> Report:
+    jobs = ["toy-LoRA"] if workspace.dry else FITS
+    return script(workspace, deadline, "fits", "gpu_steps.py", *(f"fastrl:{job}" for job in jobs))
+
+
+def decode(workspace: Workspace, deadline: float) -> Report:
+    return script(workspace, deadline, "decode", "gpu_decode.py", *(["toy"] if workspace.dry else SHAPES))
+
+
+def _bench(workspace: Workspace, *without: str) -> list[str]:
+    if workspace.dry:
+        without = (
+            *gpu_targets.RIVALS,
+            "TRL",
+            "TorchRL",
+            "verl",
+            "llama.cpp",
+            "CTranslate2",
+            "vLLM",
+            "fastrl int8",
+        )
+    size = "--smoke" if workspace.dry else "--device=cuda"
+    return [
+        sys.executable,
+        "-m",
+        "fastrl",
+        "bench",
+        "--random-model",
+        size,
+        *(f"--without={x}" for x in without),
+    ]
+
+
+def logprobs(workspace: Workspace, deadline: float) -> Report:
+    out = workspace.logs / "logprobs.json"
+    job = Job("logprobs", [*_bench(workspace, "torch.compile"), f"--out={out}", *gpu_targets.COPY_CASES])
+    run(workspace, [job], deadline)
+    return job.report() | {"cases": json.loads(out.read_text())["cases"] if out.exists() else {}}
 
 
 def benchmarks(workspace: Workspace, deadline: float) -> Report:
     out, ops = workspace.logs / "benchmarks.json", [x for cases in gpu_targets.CASES.values() for x in cases]
-    bench = [sys.executable, "-m", "fastrl", "bench", "--random-model"]
-    if workspace.dry:
-        slow = ("torch.compile", "TRL", "TorchRL", "verl", "llama.cpp", "CTranslate2", "vLLM", "fastrl int8")
-        bench += ["--smoke", *(f"--without={name}" for name in slow)]
-    else:
-        bench += ["--device=cuda"]
+    bench = _bench(workspace)
     # These only fill the compilers' caches, side by side; the timed runs then have the GPU to themselves.
     compiling = [
         Job(f"compile-{case}", [*bench, "--rounds=1", case]) for case in ops[: 1 if workspace.dry else None]
@@ -69,9 +119,13 @@ def benchmarks(workspace: Workspace, deadline: float) -> Report:
 
 STAGES = {
     "build": build,
-    "conformance": gpu_tests.conformance,
-    "sanitizer": gpu_tests.sanitizer,
     "training": training,
+    "steps": steps,
+    "decode": decode,
+    "logprobs": logprobs,
+    "conformance": gpu_tests.conformance,
+    "fits": fits,
+    "sanitizer": gpu_tests.sanitizer,
     "benchmarks": benchmarks,
 }
 
@@ -93,10 +147,10 @@ def describe(dry: bool) -> Report:
 
 
 def open_workspace(machine: Report) -> Workspace:
-    site, logs, dry = WORK / "site", WORK / "logs", machine["gpu"] is None
-    for folder in (site, logs):
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir(parents=True)
+    site, dry = WORK / "site", machine["gpu"] is None
+    shutil.rmtree(site, ignore_errors=True)
+    site.mkdir(parents=True)
+    logs = Path(tempfile.mkdtemp(prefix=time.strftime("logs-%Y%m%d-%H%M%S-"), dir=WORK))
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(filter(None, [str(site), os.getenv("PYTHONPATH")])),
         "PYTHONUNBUFFERED": "1",
@@ -117,24 +171,21 @@ def judge(results: Report, write_preferences: bool) -> list[str]:
     failures = [
         f"{name}: {x['status']}" for name, x in stages.items() if x["status"] in ("failed", "timeout")
     ]
-    if "benchmarks" not in stages:
-        return failures
-    cases = stages["benchmarks"]["cases"]
     if write_preferences:
         try:
             if failures:
                 raise ValueError("a stage did not pass")
             origin = f"{machine['gpu']}, torch {machine['torch']}, triton {machine['triton']}"
-            text = gpu_targets.preferences_text(PREFERENCES.read_text(), gpu_targets.fastest(cases), origin)
-            PREFERENCES.write_text(text)
+            fastest = gpu_targets.fastest(stages["benchmarks"]["cases"])
+            PREFERENCES.write_text(gpu_targets.preferences_text(PREFERENCES.read_text(), fastest, origin))
         except ValueError as error:
             failures.append(f"the preferences were not written: {error}")
     results["preferences"] = tomllib.loads(PREFERENCES.read_text())
-    results["targets"] = list(gpu_targets.check(cases, results["preferences"]))
-    results["targets_apply"] = "H100" in (machine["gpu"] or "")
+    results["targets"] = list(gpu_targets.check(stages, results["preferences"]))
+    results["targets_apply"] = any(card in (machine["gpu"] or "") for card in ("H100", "H200"))
     return failures + [
         f"target {x['status']}: {x['case']} against {x['against']}"
-        + (f", {x['figure']:.2f}x where {x['least']}x is wanted" if "figure" in x else "")
+        + (f", {x['figure']:.2f}x where {x['least']:.2f}x is wanted" if "figure" in x else "")
         for x in results["targets"]
         if results["targets_apply"] and x["status"] in ("missed", "unmeasured")
     ]
@@ -153,7 +204,7 @@ def parse(args: Sequence[str] | None) -> argparse.Namespace:
     add("--out", type=Path, default=WORK / "results.json", metavar="FILE", help="written after each stage")
     add("--write-preferences", action="store_true", help="rewrite preferences.toml from the measured times")
     add("--dry-run", action="store_true", help="each stage on the CPU at smoke size; it measures nothing")
-    add("--only", nargs="+", choices=STAGES, default=list(STAGES), help="the build and just these stages")
+    add("--only", nargs="+", choices=STAGES, default=list(FIRST), help="the build and just these stages")
     add("--minutes", type=float, default=10, help="the time limit of the whole run; 10 by default")
     options = parser.parse_args(args)
     if options.write_preferences and (options.dry_run or "benchmarks" not in options.only):
@@ -166,7 +217,7 @@ def parse(args: Sequence[str] | None) -> argparse.Namespace:
 def main(args: Sequence[str] | None = None) -> int:
     begun, options = time.monotonic(), parse(args)
     names = [name for name in STAGES if name == "build" or name in options.only]
-    scale = options.minutes / 10
+    scale = 60 * options.minutes / sum(SECONDS[name] for name in names)
     results: Report = {
         "status": "unfinished",
         "measurement": not options.dry_run,
@@ -182,15 +233,23 @@ def main(args: Sequence[str] | None = None) -> int:
         sys.exit(f"cannot write {options.out}: {error}")
     for index, name in enumerate(names):
         start, kept = time.monotonic(), sum(SECONDS[later] for later in names[index + 1 :])
-        deadline = begun + scale * (sum(SECONDS.values()) - kept)
+        # The stages' shares are for a GPU's machine, so a dry run has only the limit of the whole.
+        deadline = begun + 60 * options.minutes - (0 if options.dry_run else scale * kept)
         report = results["stages"][name] = STAGES[name](workspace, deadline)
         report |= {"seconds": round(time.monotonic() - start, 1), "limit": round(deadline - start, 1)}
-        save(results, options.out)
+        for path in (options.out, workspace.logs / "results.json"):
+            save(results, path)
         details = [report.get("reason"), "counts" in report and json.dumps(report["counts"])]
         print(f"{name:12}{report['status']:8}{report['seconds']:6.1f} s", *filter(None, details), flush=True)
 
     failures = judge(results, options.write_preferences)
-    save(results | {"status": "failed" if failures else "passed", "failures": failures}, options.out)
+    for path in (options.out, workspace.logs / "results.json"):
+        save(results | {"status": "failed" if failures else "passed", "failures": failures}, path)
+    for x in results["targets"] if results["measurement"] else ():
+        print(
+            f"{x['status']:11}{x['case']} against {x['against']}",
+            f"{x['figure']:.2f}x" if "figure" in x else "",
+        )
     print(*failures, f"Results: {options.out}", f"Logs: {workspace.logs}", sep="\n")
     return 1 if failures else 0
 

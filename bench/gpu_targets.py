@@ -1,4 +1,4 @@
-"""From the benchmark's cases: the table of preferences, and whether the targets are met."""
+"""From the stages' figures: the table of preferences, and whether the targets are met."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -17,7 +17,11 @@ CASES = {
     "paged_attention": ["paged-attention"],
 }
 GENERATION = "generation-standard"
+COPY_CASES = ("logprobs", "logprobs-bfloat16")
 SHARE_OF_COPY = 0.85
+STEP_SPEED_UP = {"transformers": 5.0, "TRL": 2.0}  # TRL counts only with vLLM
+MOST_OVER_READ = 1.5
+LEAST_REPLAYED = 0.95
 GENERATION_SPEED_UP = 5.0
 RIVALS = ("torch.compile", "Liger", "FlashInfer")
 
@@ -48,24 +52,56 @@ def preferences_text(old: str, preferences: Mapping[str, str], machine: str) -> 
     return "\n".join([*lines, *(f'{op} = "{backend}"' for op, backend in preferences.items()), ""])
 
 
-def check(cases: Report, preferences: Mapping[str, str]) -> Iterator[Report]:
-    """Judges the backend that a user gets. A target's figure is the rival's time over fastrl's."""
+def check(stages: Report, preferences: Mapping[str, str]) -> Iterator[Report]:
+    """Judges the stages that ran. Each figure is a ratio in which more is better."""
+    for stage in ("steps", "fits"):
+        yield from _steps(stages.get(stage, {}).get("figures", {}))
+    yield from _decode(stages.get("decode", {}).get("figures", {}))
+    if stage := next((name for name in ("benchmarks", "logprobs") if name in stages), ""):
+        yield from _ops(stages[stage]["cases"], preferences, every=stage == "benchmarks")
+
+
+def _target(case: str, against: str, least: float, figure: float | None) -> Report:
+    report = {"case": case, "against": against, "least": least}
+    if figure is None:
+        return report | {"status": "unmeasured"}
+    return report | {"status": "met" if figure >= least else "missed", "figure": figure}
+
+
+def _steps(figures: Report) -> Iterator[Report]:
+    for job in (name.removeprefix("fastrl:") for name in figures if name.startswith("fastrl:")):
+        ours = figures[f"fastrl:{job}"]
+        if "peak_gib" in ours:
+            yield _target(f"{job} peak memory", "the plan", 1 / 1.1, ours["planned_gib"] / ours["peak_gib"])
+        rival = "TRL" if figures.get(f"TRL:{job}", {}).get("with_vllm") else "transformers"
+        if theirs := figures.get(f"{rival}:{job}"):
+            yield _target(f"{job} step", rival, STEP_SPEED_UP[rival], theirs["seconds"] / ours["seconds"])
+
+
+def _decode(figures: Report) -> Iterator[Report]:
+    for name, report in figures.items():
+        if "over_read" in report:
+            yield _target(name, "reading its bytes", 1 / MOST_OVER_READ, 1 / report["over_read"])
+        elif "replays" in report:
+            replayed = sum(report["replays"]) / sum(report["steps"])
+            yield _target(name, "a replay in every step", LEAST_REPLAYED, replayed)
+
+
+def _ops(cases: Report, preferences: Mapping[str, str], every: bool) -> Iterator[Report]:
+    """Judges the backend that a user gets, by the rival's time over its own."""
 
     def target(case: str, ours: str, rival: str, least: float) -> Report:
-        report = {"case": case, "contender": ours, "against": rival, "least": least}
-        mine, theirs, entry = (
-            _seconds(cases, case, ours),
-            _seconds(cases, case, rival),
-            _entry(cases, case, rival),
-        )
-        if mine and theirs:
-            return report | {"status": "met" if theirs / mine >= least else "missed", "figure": theirs / mine}
+        mine, theirs = (_seconds(cases, case, name) for name in (ours, rival))
+        report = _target(case, rival, least, theirs / mine if mine and theirs else None) | {"contender": ours}
+        entry = _entry(cases, case, rival)
         if mine and entry.get("status") in ("absent", "skipped"):
             return report | {"status": entry["status"], "reason": entry["reason"]}
-        return report | {"status": "unmeasured"}
+        return report
 
-    for case in ("logprobs", "logprobs-bfloat16"):
+    for case in COPY_CASES:
         yield target(case, f"fastrl {preferences['logprobs']}", "copy", SHARE_OF_COPY)
+    if not every:
+        return
     for op, names in CASES.items():
         for case in names:
             rivals = [name for name in RIVALS if name == "torch.compile" or _entry(cases, case, name)]

@@ -22,6 +22,7 @@ PARTS = {
     "test_linear_logprobs": 4,
     "test_tree_attention": 3,
     "test_gpu_runner": 2,
+    "test_families": 6,
     "test_paged_attention": 2,
 }
 
@@ -37,14 +38,17 @@ def suite() -> list[Tests]:
     tests = ROOT / "tests"
     candidates = sorted([*tests.glob("ops/test_*.py"), *tests.glob("paged/test_*.py")])
     memory, engine = tests / "ops/test_memory.py", tests / "engine/test_gpu_runner.py"
-    both = [engine, memory, *(file for file in candidates if "target" in file.read_text())]
-    attention = [tests / "triton_kernels/test_tree_attention.py", tests / "models/test_packed_logprobs.py"]
-    triton = [*attention, *both, tests / "triton_kernels/test_launchers.py"]
+    both = [engine, tests / "engine/test_families.py", memory]
+    both += [file for file in candidates if "target" in file.read_text()]
+    kernels = [tests / f"triton_kernels/test_{name}.py" for name in ("tree_attention", "layer", "decoding")]
+    packed = [tests / "models/test_packed_logprobs.py", tests / "triton_kernels/test_launchers.py"]
+    triton = [*kernels, *both, *packed]
     split = [(file, PARTS.get(file.stem, 1)) for file in sorted(triton, key=lambda x: x.stem not in PARTS)]
     return [
         *(Tests(file, "triton", f"{part}/{parts}") for file, parts in split for part in range(parts)),
         *(Tests(file, "cuda") for file in [*both, tests / "cuda_host/test_kernel_paths.py"]),
         *(Tests(file, "default") for file in (engine, memory, tests / "ops/test_torch_library.py")),
+        *(Tests(tests / "models/test_families.py", "default", f"{part}/3") for part in range(3)),
     ]
 
 

@@ -34,30 +34,6 @@ def _save(figure: Figure, path: Path) -> bool:
     return True
 
 
-def models(cases: Cases, path: Path) -> bool:
-    panels = {n: _timed(r, "fastrl", "peer") for n, r in _of(cases, "generation", "training").items()}
-    if not panels:
-        return False
-    heights = [len(entries) + 1 for entries in panels.values()]
-    figure = Figure((9, 0.25 * sum(heights) + 0.5 * len(panels)), layout="constrained")
-    grid = figure.subplots(len(panels), 2, squeeze=False, width_ratios=(3, 2), height_ratios=heights)
-    for (time, memory), (name, entries) in zip(grid, panels.items(), strict=True):
-        colours = [COLOURS[entry["role"]] for entry in entries.values()]
-        for axes, key, text in ((time, "seconds", report.duration), (memory, "peak_bytes", report.size)):
-            values = [entry.get(key, 0) for entry in entries.values()]
-            bars = axes.barh(range(len(values)), values, color=colours)
-            axes.bar_label(bars, [text(value) if value else "" for value in values], padding=3, fontsize=9)
-            axes.margins(x=0.25)
-            axes.set_xticks([])
-            _tidy(axes, list(entries) if axes is time else [""] * len(entries))
-        time.set_title(f"{name}: time on {cases[name]['machine']['cpu']}", loc="left", fontsize=10)
-        memory.set_title("peak memory", loc="left", fontsize=10)
-        if limit := cases[name]["limit"]:
-            time.axvline(cases[name]["contenders"][limit]["seconds"], color="black", linestyle=":")
-    figure.supxlabel("Shorter is better. The dotted line is the machine's float32 limit.", fontsize=9)
-    return _save(figure, path)
-
-
 def ops(cases: Cases, path: Path) -> bool:
     chosen = _of(cases, "ops", "small")
     ratios = {

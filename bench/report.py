@@ -2,16 +2,57 @@
 
 import argparse
 import re
-from collections.abc import Iterator
+import string
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-from bench import plots
-from bench.targets import TARGETS, targets_of
+from bench import families, plots, steps
+from bench.targets import ENGINES, TARGETS, TRL, Verdict
 from fastrl.bench import report, results
 from fastrl.bench.results import Result
-from fastrl.bench.suite import RECIPES
 
 ROOT = Path(__file__).parents[1]
+
+
+class Row(NamedTuple):
+    label: str
+    case: str
+    rivals: Sequence[str] = TRL
+    subject: str = "fastrl"
+
+
+RELEASE, TRANSFORMERS = (steps.RELEASE,), ("transformers",)
+TRAINING = [
+    Row("GSM8K: 4 x 8 answers of up to 256 tokens, LoRA and a KL term, in bfloat16", "gsm8k"),
+    Row("The same in float32", "gsm8k", subject=steps.WIDE),
+    Row("The usual TRL script with one import changed, with peft", "grpo-peft"),
+    Row("The same without peft", "grpo-full"),
+    Row("2 prompts of 4,096 tokens x 8 x 64, in bfloat16", "long-prompts"),
+    Row("The standard step in bfloat16", "bfloat16"),
+    Row("The same", "bfloat16", RELEASE),
+    Row("The standard step in float32", "training-standard"),
+    Row("The standard step in float32", "standard", RELEASE),
+    Row("The same with `--kept-gib 0`", "standard", RELEASE, steps.NOTHING_KEPT),
+    Row("LoRA on Granite 3.1 1B, a mixture of experts†", "lora-granite"),
+    Row("LoRA on Qwen3.5-0.8B's shape†", "lora-qwen3.5"),
+    Row("LoRA on GPT-2, through transformers†", "lora-fallback"),
+    Row("GPT-2 in full, through transformers†", "full-fallback"),
+    Row("A DPO step", "dpo"),
+]
+GENERATION = [
+    Row("The standard workload", "generation-standard", TRANSFORMERS),
+    Row("The same", "generation-standard", ENGINES),
+    Row("The same in bfloat16", "generation-standard", ("fastrl",), "fastrl bfloat16"),
+    Row("The same in int8", "generation-standard", ("fastrl",), "fastrl int8"),
+    Row("Granite 3.1 1B", "generation-granite", TRANSFORMERS),
+    Row("Qwen3.5-0.8B's shape", "generation-qwen3.5", TRANSFORMERS),
+    Row("GPT-2, through transformers", "generation-fallback", TRANSFORMERS),
+    Row("32 episodes of 6 turns", "episodes", ("transformers with its cache",)),
+    Row("The same, played by an OpenAI agent", "agent-episodes", ("as an Env",)),
+    Row("`fastrl serve` with 32 clients", "serve", ("Engine.generate",)),
+    Row("The same, streamed", "serve", ("Engine.generate",), "fastrl streamed"),
+]
 
 
 def gather(paths: list[Path]) -> Result:
@@ -21,64 +62,55 @@ def gather(paths: list[Path]) -> Result:
     return {"cases": dict(sorted(found, key=lambda case: case[1]["date"]))}
 
 
+def letters(saved: Result) -> dict[str, str]:
+    """A letter for each machine, which the tables use."""
+    lines = sorted({report.machine_line(result["machine"]) for result in saved["cases"].values()})
+    return dict(zip(lines, string.ascii_uppercase, strict=False))
+
+
 def setting(saved: Result) -> str:
     seen: dict[str, set[str]] = {}
-    by_machine: dict[str, list[str]] = {}
-    for case, result in saved["cases"].items():
-        by_machine.setdefault(report.machine_line(result["machine"]), []).append(f"`{case}`")
-        for name, version in result["versions"].items():
+    for result in saved["cases"].values():
+        for name, version in result.get("versions", {}).items():
             seen.setdefault(name, set()).add(version)
+    seen.pop("fastrl", None)
     versions = ", ".join(f"{name} {' and '.join(sorted(found))}" for name, found in seen.items())
-    main, *others = sorted(by_machine, key=lambda line: -len(by_machine[line]))
-    exceptions = "".join(f" Instead on {line}: {', '.join(by_machine[line])}." for line in others)
-    return f"Measured on {main}.{exceptions}\n\nVersions: {versions}."
+    machines = "".join(f"- CPU {letter}: {line}.\n" for line, letter in letters(saved).items())
+    return f"{machines}- Versions: {versions}."
 
 
-def targets(saved: Result) -> str:
-    rows = []
-    for target in TARGETS:
+def comparison(saved: Result, rows: Sequence[Row]) -> str:
+    """Each job that has been run, beside the fastest of the rivals that agreed with it."""
+    lines = []
+    for label, case, rivals, subject in rows:
+        result = saved["cases"].get(case, {"contenders": {}})
+        entries = {name: entry for name, entry in result["contenders"].items() if entry["status"] == "ok"}
+        peers = [name for name in entries if name.partition(",")[0] in rivals]
+        if subject in entries and peers:
+            peer = min(peers, key=lambda name: entries[name]["seconds"])
+            ours, theirs = entries[subject], entries[peer]
+            memory = " / ".join(report.size(x["peak_bytes"]) for x in (ours, theirs) if "peak_bytes" in x)
+            share = ours.get("share_of_limit") if subject == "fastrl" else None
+            ratio = f"**{report.figure(theirs['seconds'] / ours['seconds'])}x** {peer}"
+            cpu = letters(saved)[report.machine_line(result["machine"])]
+            figures = [report.duration(ours["seconds"]), ratio, memory, f"{share:.0%}" if share else ""]
+            lines.append([label, cpu, *figures])
+    header = ("job", "CPU", "fastrl", "speed", "peak memory, ours / theirs", "of the limit")
+    return report.table(header, lines)
+
+
+def missed(saved: Result) -> str:
+    """The targets that were not met, and those that were not tried."""
+    rows, met = [], 0
+    for target in [*steps.TARGETS, *families.TARGETS, *TARGETS]:
         result = saved["cases"].get(target.case)
-        if result and target in targets_of(target.case, result["machine"]):
-            (met, text), cpu = target.judge(result), result["machine"]["cpu"]
-            rows.append([f"`{target.case}`", str(target), text, "yes" if met else "**no**", cpu])
-        else:
-            rows.append([f"`{target.case}`", str(target), "not run", "", ""])
-    return report.table(("case", "target", "measured", "met", "CPU"), rows)
-
-
-def details(saved: Result, *groups: str) -> str:
-    sections = [
-        f"### `{name}`\n\n{result['description']}; on {result['machine']['cpu']}\n\n"
-        + report.case_table(result)
-        for name, recipe in RECIPES.items()
-        if recipe.group in groups and (result := saved["cases"].get(name))
-    ]
-    return "\n\n".join(sections) or "Not run."
-
-
-def growth(saved: Result) -> Iterator[list[str]]:
-    for name, recipe in RECIPES.items():
-        base_name = name.partition("-10x-")[0]
-        if recipe.group != "scaling" or not {name, base_name} <= saved["cases"].keys():
-            continue
-        result, base = saved["cases"][name], saved["cases"][base_name]["contenders"]
-        entries = result["contenders"]
-        peers = [n for n, e in base.items() if e["role"] == "peer" and e["status"] == "ok"]
-        peer = min(peers, key=lambda n: base[n]["seconds"], default=None)
-        row = [f"10x {recipe.grown}" if recipe.grown else result["description"]]
-        row += _cells(entries["fastrl"], base["fastrl"] if recipe.grown else {})
-        row += [peer, *_cells(entries[peer], base[peer] if recipe.grown else {})] if peer else [""] * 3
-        yield row
-
-
-def _cells(entry: Result, base: Result) -> list[str]:
-    def cell(key: str, least: float, text: str) -> str:
-        return f"{text} ({report.figure(entry[key] / base[key])}x)" if base.get(key, 0) > least else text
-
-    if entry["status"] != "ok":
-        return [entry["status"], ""]
-    memory = cell("peak_bytes", 2**20, report.size(entry["peak_bytes"])) if "peak_bytes" in entry else ""
-    return [cell("seconds", 0, report.duration(entry["seconds"])), memory]
+        verdict = target.judge(result) if result else Verdict(False, "not run")
+        met += verdict.met
+        if not verdict.met:
+            rows.append([f"`{target.case}`", str(target), verdict.text])
+    return f"{met} targets are met, and these are not:\n\n" + report.table(
+        ("case", "target", "measured"), rows
+    )
 
 
 def rewrite(page: str, sections: dict[str, str]) -> str:
@@ -103,16 +135,13 @@ def main() -> None:
         drawn = getattr(plots, name)(saved["cases"], folder / f"{name}.png")
         return f"![{caption}](plots/{name}.png)\n\n" if drawn else ""
 
-    header = ("size", "fastrl time", "fastrl memory", "fastest peer", "its time", "its memory")
     sections = {
         "setting": setting(saved),
-        "targets": targets(saved),
-        "models": plot("models", "Time and memory of generation and training")
-        + details(saved, "generation", "training"),
-        "ops": plot("ops", "Each op against its fastest peer and torch.compile") + details(saved, "ops"),
-        "small": details(saved, "small"),
-        "scaling": plot("scaling", "Growth of time at ten times each size")
-        + report.table(header, list(growth(saved))),
+        "training": comparison(saved, TRAINING),
+        "generation": comparison(saved, GENERATION),
+        "plots": plot("ops", "Each op against its fastest peer and torch.compile")
+        + plot("scaling", "Growth of time at ten times each size"),
+        "targets": missed(saved),
     }
     options.page.write_text(rewrite(options.page.read_text(), sections))
 

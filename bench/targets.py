@@ -30,7 +30,7 @@ class Target:
         elif self.ratio == 1:
             goal = f"no slower than {rivals}"
         elif self.ratio < 1:
-            goal = f"within {1 / self.ratio:g}x of {rivals}"
+            goal = f"within {1 / self.ratio:.3g}x of {rivals}"
         else:
             goal = f"{self.ratio:g}x {rivals}"
         goal += f", with {self.needs}" if self.needs else ""
@@ -84,8 +84,13 @@ TARGETS = [
     Target("generation-standard", ENGINES, 1.3),
     Target("generation-standard", ("fastrl",), 1.7, subject="fastrl int8", needs="VNNI"),
     Target("generation-512", ENGINES, 1.3),
+    Target("generation-granite", ("transformers",), 3),
+    Target("generation-qwen3.5", ("transformers",), 3),
+    Target("generation-fallback", ("transformers",), 1),
     Target("episodes", ("transformers on the history",), 6),
     Target("episodes", ("transformers with its cache",), 2),
+    Target("serve", ("Engine.generate",), 0.9),
+    Target("agent-episodes", ("as an Env",), 1 / 1.15),
     Target("training-standard", TRL, 4),
     Target("training-standard", TRL, 1 / 0.6, figure="peak_bytes"),
     Target("training-standard", TRL, 2.5, subject="drop-in"),

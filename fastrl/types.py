@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
 if TYPE_CHECKING:
+    import numpy as np
     from torch import Tensor
 
 Message = dict[str, Any]
@@ -20,6 +22,14 @@ class Sampler(Protocol):
     def __call__(self, prompt: Prompt, seed: int | None = None) -> str: ...
 
 
+class Surrogate(Protocol):
+    """An objective in place of PPO's. It returns each token's loss, and whether the token was clipped."""
+
+    def __call__(
+        self, logp: Tensor, old_logp: Tensor, advantages: Tensor, clip: float, clip_high: float, /
+    ) -> tuple[Tensor, Tensor]: ...
+
+
 @dataclass(frozen=True)
 class Problem:
     """What an episode starts from: one row of a data set, an environment's seed, or both."""
@@ -28,10 +38,15 @@ class Problem:
     columns: Mapping[str, Any] = field(default_factory=dict)  # reward functions receive these by name
     source: str = ""  # where it came from, for error messages: "train.csv, line 7"
     seed: int | None = None
+    system: str | None = None  # the row's own system prompt, which takes the place of the run's
+    tools: Sequence[Mapping[str, Any]] = ()  # schemas that the chat template shows to the model
 
 
 class Action(str):
-    """The text of a turn, which also knows the tokens that were sampled for it."""
+    """The text of a turn, which also knows the tokens that were sampled for it.
+
+    It has `token_ids`, `logprobs`, `context_ids` (all that the policy saw) and `cut_off`.
+    """
 
     token_ids: Sequence[int]
     logprobs: Sequence[float]
@@ -70,12 +85,26 @@ class Trajectory:
     """
 
     token_ids: list[int]
+    """Every context stands here end to end. A truncated episode ends with its last observation."""
     turns: list[Turn]
-    logprobs: list[float]  # the sampler's, one for each action
-    group: int  # episodes of one problem share this
-    terminated: bool = True  # False if a limit cut it short
-    info: Mapping[str, Any] = field(default_factory=dict)  # for the episode log
-    branches: Sequence[int] = ()  # where in `token_ids` each context after the first begins
+    logprobs: list[float]
+    """The sampler gave these, one for each action."""
+    group: int
+    """The episodes of one problem share this."""
+    terminated: bool = True
+    """It is false if a limit cut the episode short."""
+    info: Mapping[str, Any] = field(default_factory=dict)
+    """It holds `prompt` and `completion`, and any `success`, `metrics`, `overflow` or `error`."""
+    branches: Sequence[int] = ()
+    """Each context after the first begins at one of these places in `token_ids`."""
+    routing: Sequence[np.ndarray | None] = field(default=(), repr=False, compare=False)
+    """Each branch has the `Completion.routing` of its last turn, if the sampler had experts."""
+
+    @classmethod
+    def of(cls, prompt_ids: Sequence[int], action_ids: Sequence[int], group: int = 0) -> Self:
+        """Returns an episode whose actions are given and not sampled, for a learner to score or train on."""
+        ids = [*prompt_ids, *action_ids]
+        return cls(ids, [Turn(len(prompt_ids), len(ids), None)], [], group)
 
     @property
     def actions(self) -> list[int]:
@@ -89,11 +118,11 @@ class Trajectory:
 
     def sequences(self) -> list[tuple[list[int], list[int]]]:
         """Each branch as the model saw it: its token ids, and the positions of the actions in them."""
-        actions = self.actions
-        return [
-            (self.token_ids[start:end], [position - start for position in actions if start <= position < end])
-            for start, end in itertools.pairwise([0, *self.branches, len(self.token_ids)])
-        ]
+        actions, results = self.actions, []
+        for start, end in itertools.pairwise([0, *self.branches, len(self.token_ids)]):
+            own = actions[bisect.bisect_left(actions, start) : bisect.bisect_left(actions, end)]
+            results.append((self.token_ids[start:end], [position - start for position in own]))
+        return results
 
 
 @dataclass(frozen=True)
@@ -110,3 +139,7 @@ class PackedBatch:
     target_tokens: Tensor  # [N]: ... predicts this id
     layout: Tensor  # [B, L]: the target of each episode's each action, or -1 past its last
     members: list[int]  # [B]: which of the episodes given to the packer these are
+    recomputed_layers: int = 0  # so many of the first keep only their input, so that a large batch fits
+    routing: Tensor | None = None  # [T, layers, k] int16: the experts that the sampler chose, or -1
+    trunk: PackedBatch | None = None  # a prompt that it shares with its neighbours; see models/trunk.py
+    left_out: int = 0  # the tokens of that prompt, unless this batch is the last one and holds them

@@ -1,5 +1,8 @@
 import importlib.util
 import os
+import random
+import sys
+from collections import defaultdict
 from typing import NamedTuple
 
 import pytest
@@ -7,6 +10,7 @@ import torch
 
 from fastrl.ops import backends
 
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that is made
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when triton is imported
 
@@ -19,6 +23,26 @@ if importlib.util.find_spec("hypothesis"):  # a bare GPU machine has none
     settings.load_profile("quick")
 
 CPU_LEVELS = ["baseline", "avx2", "avx512"]
+INTERPRETED_CASES = 6
+
+
+def pytest_collection_modifyitems(config, items):
+    """Triton's interpreter is slow, so it gets a fixed sample of each grid of numbers."""
+    if torch.cuda.is_available() or os.environ.get("FASTRL_WHOLE_GRIDS"):
+        return
+    grids = defaultdict(list)
+    for item in items:
+        values = getattr(getattr(item, "callspec", None), "params", {})
+        if values.get("target") == "triton":  # a string names a kernel or an option, and each of those stays
+            names = [value for value in values.values() if isinstance(value, str)]
+            grids[item.path, item.originalname, *names].append(item)
+    dropped = {
+        item
+        for grid in grids.values()
+        for item in random.Random(0).sample(grid, len(grid))[INTERPRETED_CASES:]
+    }
+    config.hook.pytest_deselected(items=[*dropped])
+    items[:] = [item for item in items if item not in dropped]
 
 
 class Target(NamedTuple):
@@ -62,3 +86,12 @@ def target(request):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _own_modules(tmp_path_factory):
+    """Loading a user's file puts its folder on the path, where it would shadow a later test's file."""
+    before = {*sys.path}
+    yield
+    base = str(tmp_path_factory.getbasetemp())
+    sys.path[:] = [folder for folder in sys.path if folder in before or not str(folder).startswith(base)]

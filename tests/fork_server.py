@@ -5,7 +5,7 @@ import importlib
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 for name in (
-    *("forked", "tiny", "fastrl.cli.train", "fastrl.train.distributed.launch", "fastrl.ops.backends.cpu"),
+    *("forked", "tiny", "fastrl.cli.train", "fastrl.parallel.sharding", "fastrl.ops.backends.cpu"),
     *("torch._dynamo", "torch.distributed.checkpoint", "transformers.models.llama.modeling_llama"),
 ):
     importlib.import_module(name)

@@ -23,7 +23,7 @@ CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["fork_server"])
 
 TASKS = '''
-import os, signal
+import http.client, json, os, signal
 from pathlib import Path
 from fastrl.envs import Env
 
@@ -34,6 +34,28 @@ def low(completion_ids, trainer_state):
         if (rank, int(step)) == (os.environ.get("RANK", "0"), trainer_state.global_step + 1):
             exec(statement)
     return [sum(token < 130 for token in ids) / len(ids) for ids in completion_ids]
+
+def prefer(prompt, a, b):
+    return float(str(a) < str(b))
+
+def agent(endpoint, problem):
+    """Two turns of a conversation, with a side call between them."""
+    _, _, host, path = endpoint.base_url.split("/", 3)
+    connection, ids = http.client.HTTPConnection(host), []
+
+    def ask(*messages):
+        body = json.dumps({"messages": messages, "return_token_ids": True})
+        key = {"Authorization": f"Bearer {endpoint.api_key}"}
+        connection.request("POST", f"/{path}/chat/completions", body, key)
+        (choice,) = json.load(connection.getresponse())["choices"]
+        ids.extend(choice["token_ids"])
+        return choice["message"]
+
+    question = {"role": "user", "content": problem.prompt}
+    first, aside = ask(question), ask({"role": "user", "content": str(problem.seed)})
+    ask(question, first, aside | {"role": "user"})
+    connection.close()
+    return sum(token < 130 for token in ids) / len(ids)
 
 class Talk(Env):
     inline = True
@@ -53,6 +75,7 @@ class Talk(Env):
 '''
 SMALL = "--max-tokens 3 --prompts-per-step 3 --group-size 4 --eval-size 3 --learning-rate 0.003"
 ONE_TURN = f"--data data.jsonl --reward tasks.py:low --algorithm grpo --kl-coef 0.1 --kl-target 0.01 {SMALL}"
+BY_AGENT = f"--data data.jsonl --agent tasks.py:agent {SMALL}"
 MANY_TURNS = f"--env tasks.py:Talk --algorithm ppo --kl-coef 0.1 --epochs 2 {SMALL}"
 
 
@@ -126,7 +149,7 @@ def fastrl(line, folder="."):
 
 
 def furnish(folder):
-    """With what ONE_TURN and MANY_TURNS name. Prompts repeat, as they do in real data."""
+    """With what ONE_TURN, BY_AGENT and MANY_TURNS name. Prompts repeat, as they do in real data."""
     (folder / "tasks.py").write_text(TASKS)
     rows = ({"question": f"{'very ' * (i % 7)}odd?"} for i in range(28))
     (folder / "data.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))

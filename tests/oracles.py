@@ -5,13 +5,12 @@ import math
 import subprocess
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 import torch
 
-from fastrl import ops
+from fastrl import limits, ops
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 FLAG_DTYPES = [torch.bool, torch.uint8, torch.int32, torch.int64, torch.float32, torch.bfloat16]
@@ -25,6 +24,7 @@ LAYOUTS = {
     "padded": lambda x: _blank(x, *(n + 3 for n in x.shape))[tuple(slice(n) for n in x.shape)].copy_(x),
     "stepped": lambda x: _blank(x, *x.shape, 2)[..., 0].copy_(x),
     "transposed": lambda x: _reverse_axes(_reverse_axes(x).contiguous()),
+    "negated": lambda x: torch._neg_view(-x) if x.is_floating_point() else x,  # as z.conj().imag is
 }
 
 
@@ -109,7 +109,7 @@ def conform(target, op, *args, ulps=32, grad_ulps=None, grad_floor=1.0, **kwargs
 
 
 def _double(tensor):
-    return tensor.double() if tensor.is_floating_point() else tensor.clone()
+    return tensor.to("cpu", torch.float64 if tensor.is_floating_point() else tensor.dtype, copy=True)
 
 
 def _leaf(value, convert):
@@ -169,14 +169,7 @@ def spread_past_int32(rows, device, axis=0):
 def free_gib(device="cpu"):
     if device == "cuda":
         return torch.cuda.mem_get_info()[0] / 2**30
-    meminfo = Path("/proc/meminfo")
-    if not meminfo.exists():
-        return 0.0
-    free = int(meminfo.read_text().split("MemAvailable:")[1].split()[0]) * 1024
-    limit, used = (Path("/sys/fs/cgroup", name) for name in ("memory.max", "memory.current"))
-    if limit.exists() and limit.read_text().strip().isdigit():
-        free = min(free, int(limit.read_text()) - int(used.read_text()))
-    return free / 2**30
+    return limits.available_memory() / 2**30
 
 
 def run_python(source):

@@ -1,5 +1,6 @@
 """Which backend runs an op, and the check before a GPU kernel's first use."""
 
+import contextlib
 import tomllib
 import types
 import warnings
@@ -11,8 +12,8 @@ import torch
 from fastrl import ops
 from fastrl.cli import main
 from fastrl.ops import backends
-from fastrl.ops._self_check import PROBLEMS
-from fastrl.ops.backends import cpu
+from fastrl.ops.backends import cpu, reference
+from fastrl.ops.self_check import PROBLEMS
 
 
 @pytest.fixture
@@ -50,7 +51,7 @@ def test_the_table_decides(fake_gpu, monkeypatch, tmp_path, preferred):
 
 def test_the_table_covers_every_op_that_has_two_backends():
     table = tomllib.loads(backends.PREFERENCES.read_text())
-    assert table.keys() == PROBLEMS.keys() - {"tree_attention"}
+    assert table.keys() == PROBLEMS.keys() - {*backends.TRITON_OPS}
     assert set(table.values()) <= {"cuda", "triton"}
 
 
@@ -80,6 +81,46 @@ def test_the_other_gpu_backend_comes_before_the_reference(fake_gpu):
     fake_gpu[first].logprobs_forward = wrong_forward
     with pytest.warns(RuntimeWarning, match=f"the {first} kernel failed"):
         assert backends.choose("logprobs", None, torch.zeros(1)) == second
+
+
+def test_a_missing_backend_is_not_passed_over_in_silence(fake_gpu):
+    first, second = backends.candidates("logprobs", "cuda")
+    fake_gpu[first].obstacle = lambda device: "it was not built"
+    with pytest.warns(RuntimeWarning, match=f"using the {second} kernels, as it was not built"):
+        backends.choose("logprobs", None, torch.zeros(1))
+    assert backends.chosen() == {"logprobs": second}
+
+
+def test_a_backend_is_probed_on_the_inputs_own_device(fake_gpu, monkeypatch):
+    current, probed = [], []
+    monkeypatch.setattr(torch.cuda, "device", lambda on: contextlib.nullcontext(current.append(on.index)))
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)  # so that no kernel is run
+    fake_gpu["cuda"].obstacle = lambda kind: probed.extend(current)
+    backends.choose("logprobs", "cuda", types.SimpleNamespace(device=torch.device("cuda:1"), dtype=None))
+    assert probed == [1]
+
+
+def test_a_kernel_that_is_wrong_only_for_a_models_heads_is_not_used(fake_gpu):
+    def forward(q, *args, summaries):
+        cpu.tree_attention_forward(q, *args)
+        args[4].mul_(1 if q.shape[1:] == (2, 64) else 2)
+
+    fake_gpu["reference"] = reference
+    fake_gpu["triton"].tree_attention_forward = forward
+    fake_gpu["triton"].tree_attention_backward = lambda *args, summaries: cpu.tree_attention_backward(*args)
+    assert backends.choose("tree_attention", None, torch.zeros(1)) == "triton"
+    with pytest.warns(RuntimeWarning, match="failed its self-check"):
+        assert backends.choose("tree_attention", None, torch.zeros(1), heads=(6, 2, 16)) == "reference"
+
+
+def test_a_sampler_that_is_wrong_only_for_a_large_vocabulary_is_not_used(fake_gpu):
+    def sample(logits, *args):
+        cpu.sample(logits, *args)
+        args[3].clamp_(max=4095)
+
+    fake_gpu["reference"], fake_gpu["cuda"].sample, fake_gpu["triton"].sample = reference, sample, cpu.sample
+    with pytest.warns(RuntimeWarning, match="failed its self-check"):
+        assert backends.choose("sample", None, torch.zeros(1)) == "triton"
 
 
 def test_the_check_runs_once_and_leaves_the_generator_alone(fake_gpu):

@@ -43,9 +43,12 @@ def model(kind="llama", seed=0, **settings):
     config = AutoConfig.for_model(kind, **ids | _SIZES.get(kind, _DECODER) | settings)
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(seed)
-        built = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+        # The other ways to run experts take neither odd sizes nor float64.
+        built = AutoModelForCausalLM.from_config(config, dtype=torch.float32, experts_implementation="eager")
         for name, parameter in built.named_parameters():
-            if parameter.dim() > 1:
+            if name.endswith("A_log"):  # so that a state outlasts a few tokens
+                parameter.normal_(-2.5, 1)
+            elif parameter.dim() > 1:
                 parameter.normal_(0, parameter.shape[-1] ** -0.5)
             else:
                 parameter.normal_(0 if name.endswith("bias") else 1, 0.2)
@@ -112,4 +115,77 @@ VARIANTS = {
     },
     "mistral": {"kind": "mistral", "head_dim": 16},
     "mistral-sliding": {"kind": "mistral", "sliding_window": 5},
+}
+
+_YARN = _rope("yarn", original_max_position_embeddings=64)
+_HEADS = {"num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 12}
+_ODD_HEADS = _HEADS | {"hidden_size": 42, "intermediate_size": 53, "vocab_size": 271}
+_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 21}
+_LOCAL_EXPERTS = {"num_local_experts": 7, "num_experts_per_tok": 3, "intermediate_size": 19}
+_HYBRID = _ODD_HEADS | {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 10,
+    "linear_value_head_dim": 18,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5},
+}
+
+# The families that are not made of Llama's blocks alone, in odd sizes: name -> arguments of `model`.
+FAMILIES = {
+    "smollm3": {
+        "kind": "smollm3",
+        **_ODD_HEADS,
+        **_SLIDING,
+        "num_hidden_layers": 3,
+        "no_rope_layers": [1, 0, 1],
+    },
+    "phi3": {
+        "kind": "phi3",
+        **_ODD_HEADS,
+        "sliding_window": 23,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5},
+    },
+    "gemma3_text": {
+        "kind": "gemma3_text",
+        **_ODD_HEADS,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "sliding_window": 7,
+        "query_pre_attn_scalar": 20,
+        "final_logit_softcapping": 3.0,
+        "tie_word_embeddings": True,
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+            "full_attention": _rope("linear")["rope_parameters"],
+        },
+    },
+    "qwen3_moe": {
+        "kind": "qwen3_moe",
+        **_ODD_HEADS | _EXPERTS,
+        "num_hidden_layers": 3,
+        "mlp_only_layers": [1],
+        "norm_topk_prob": False,
+    },
+    "granitemoe": {
+        "kind": "granitemoe",
+        **_ODD_HEADS | _LOCAL_EXPERTS,
+        "embedding_multiplier": 3.0,
+        "attention_multiplier": 0.2,
+        "residual_multiplier": 0.6,
+        "logits_scaling": 1.5,
+        "tie_word_embeddings": True,
+    },
+    "gpt_oss": {
+        "kind": "gpt_oss",
+        **_ODD_HEADS | _LOCAL_EXPERTS | _YARN,
+        "sliding_window": 7,
+        "swiglu_limit": 1.5,
+    },
+    "qwen3_5_text": {"kind": "qwen3_5_text", **_HYBRID, "tie_word_embeddings": True},
+    "qwen3_5_moe_text": {
+        "kind": "qwen3_5_moe_text",
+        **_HYBRID | _EXPERTS,
+        "shared_expert_intermediate_size": 17,
+    },
 }

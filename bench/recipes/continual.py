@@ -5,9 +5,9 @@ from statistics import fmean
 from typing import Any
 
 from bench.recipes import runs
+from fastrl.methods.continual.transfer import FIGURES
+from fastrl.methods.continual.updates import TOLERANCES
 from fastrl.train import analyse_updates, load_config
-from fastrl.train.continual.transfer import FIGURES
-from fastrl.train.continual.updates import TOLERANCES
 
 RECIPE = "continual"
 SUPERVISED = {"sft": {}, "sft-slow": {"learning_rate": 3e-5, "target_every": 15}}

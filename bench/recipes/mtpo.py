@@ -6,13 +6,12 @@ from typing import Any
 
 from bench.recipes import runs
 from fastrl import Engine, SamplingParams
-from fastrl.envs.base import Info, Observation, Step
-from fastrl.envs.games.teacher import TURNS, Teacher, prefer
+from fastrl.demos.teacher import TURNS, Teacher, prefer
+from fastrl.envs.base import HELD_OUT_SEEDS, Info, Observation, Step
+from fastrl.methods.judged import win_rate
 from fastrl.rewards import FunctionJudge, Pair, Remembering
 from fastrl.rollout import collect
 from fastrl.train import RewardConfig, TrainConfig, load_config, reward, train
-from fastrl.train.judged.loop import win_rate
-from fastrl.train.loop import HELD_OUT_SEEDS
 
 RECIPE = load_config("mtpo")
 # As many replies in a step as the others train on.

@@ -8,30 +8,8 @@ namespace fastrl {
 using In = const View&;
 using Out = const View&;
 
-// A matrix laid out by pack_weight, with a leading axis of layers.
-struct PackedLinear {
-  View panels;  // [layers, panels, depth, panel width, values in a 32-bit word]
-  View scales;  // [layers, panels * panel width], for int8 panels
-  View bias;    // [layers, outputs], or absent
-};
-
-// A Llama-like model and its cache. fastrl/engine/cpu_runner.py fills both of these.
-struct Decoder {
-  PackedLinear embedding, qkv, output, gate_up, down, head;
-  View attention_norm, mlp_norm, q_norm, k_norm;  // [layers, width]
-  View final_norm, rotation, windows;
-  View cache;  // [pages, layers, kv_heads, 2, kPageSize * padded head size]: keys by channel, values by token
-  Index vocab, hidden, intermediate, heads, kv_heads, head_size;
-  float eps;
-};
-
-// The work of one engine step: a row per token to compute, and a draw per token to sample.
-struct Step {
-  View tokens, positions, sequences, page_table;  // int32
-  View draw_rows, settings, seeds, counters;
-};
-
-constexpr Index kPageSize = 16;
+struct Decoder;  // these two are in decoder.h
+struct Step;
 
 // clang-format off
 #define FASTRL_KERNELS(X)                                                                                     \
@@ -51,11 +29,26 @@ constexpr Index kPageSize = 16;
   X(value_loss, In values, In old_values, In returns, In mask, Out loss, Out counts, Out grad, float clip)    \
   X(sample, In logits, In settings, In seeds, In counters, Out tokens, Out logp)                              \
   X(matmul, In a, In b, In addend, Out c)                                                                     \
-  X(rms_norm_forward, In x, In weight, Out y, float eps)                                                      \
-  X(rms_norm_backward, In x, In weight, In grad_y, In addend, Out grad_x, Out grad_weight, float eps)         \
-  X(swiglu_forward, In gate_up, Out y)                                                                        \
-  X(swiglu_backward, In gate_up, In grad_y, Out grad)                                                         \
-  X(rope, In x, In rotation, Out y, bool inverse)                                                             \
+  X(narrow, In weight, Out out, In table, Index start, float scale)                                           \
+  X(add_norm_forward, In x, In delta, In weight, Out stream, Out normed, float eps)                           \
+  X(add_norm_backward, In stream, In weight, In grad_normed, In grad_stream, Out grad_x, Out grad_delta,      \
+    Out normed, Out grad_weight, float eps)                                                                   \
+  X(norm_rope_forward, In qkv, In rotation, In q_norm, In k_norm, Out out, Index heads, float eps)            \
+  X(norm_rope_backward, In qkv, In rotation, In q_norm, In k_norm, Out grad, Out grad_norms, Index heads,     \
+    float eps)                                                                                                \
+  X(swiglu_forward, In gate_up, Out y, float slope, float cubic, float limit, float shift, bool interleaved)  \
+  X(swiglu_backward, In gate_up, In grad_y, Out grad, Out y, float slope, float cubic, float limit,           \
+    float shift, bool interleaved)                                                                            \
+  X(grouped_product, In x, In x_order, In weight, In starts, Out y, In y_order, bool accumulate)              \
+  X(grouped_gradient, In a, In a_order, In b, In b_order, In starts, Out out, bool accumulate)                \
+  X(tree_conv_forward, In x, In weight, In ancestors, Out y)                                                  \
+  X(tree_conv_backward, In x, In weight, In ancestors, In forks, Out grad_y, Out grad_x, Out grad_weight)     \
+  X(delta_rule_forward, In mixed, In beta, In decay, In chunks, In roots, Out out, Index key_heads)           \
+  X(delta_rule_backward, In mixed, In beta, In decay, In chunks, In roots, In grad_out, Out grad_mixed,       \
+    Out grad_beta, Out grad_decay, Index key_heads)                                                           \
+  X(gated_norm_forward, In x, In gate, In weight, Out y, float eps)                                           \
+  X(gated_norm_backward, In x, In gate, In weight, In grad_y, Out grad_x, Out grad_gate, Out y,               \
+    Out grad_weight, float eps)                                                                               \
   X(tree_attention_forward, In q, In k, In v, In positions, In subtree_end, Out out, Out lse, Index window)   \
   X(tree_attention_backward, In q, In k, In v, In positions, In subtree_end, In out, In lse, In grad_out,     \
     Out grad_q, Out grad_k, Out grad_v, Index window)                                                         \
@@ -68,6 +61,7 @@ constexpr Index kPageSize = 16;
 struct Kernels {
   const char* name;
   int lanes, panel_width;
+  const char* (*bfloat16_instructions)();
 #define FASTRL_FIELD(kernel, ...) void (*kernel)(int threads, __VA_ARGS__);
   FASTRL_KERNELS(FASTRL_FIELD)
 #undef FASTRL_FIELD
@@ -78,6 +72,8 @@ const Kernels* const* supported_kernels();
 
 #ifdef FASTRL_ISA
 namespace FASTRL_ISA {
+// The name of those that multiply bfloat16 on this CPU. Where it is empty, bfloat16 is widened.
+const char* bfloat16_instructions();
 #define FASTRL_DECLARE(kernel, ...) void kernel(int threads, __VA_ARGS__);
 FASTRL_KERNELS(FASTRL_DECLARE)
 #undef FASTRL_DECLARE

@@ -1,6 +1,7 @@
 // Attention over the engine's paged cache.
 #pragma once
 
+#include "cpu/decoder.h"
 #include "cpu/kernels.h"
 #include "cpu/scratch.h"
 #include "cpu/tile.h"
@@ -13,19 +14,21 @@ class PagedAttention {
   PagedAttention(const Decoder& model, const Step& step, int threads);
 
   // Norms and rotates one row's queries and keys in place, and writes its keys and values to the cache.
-  void append(Index layer, Index row, float* qkv) const;
+  void append(const Attention& layer, Index row, float* qkv) const;
   // Inside with_team.
-  void attend(int thread, Index layer, Rows qkv, Rows out) const;
+  void attend(int thread, const Attention& layer, Rows qkv, Rows out) const;
 
  private:
   Index position(Index row) const { return step_.positions.as<std::int32_t>()[row]; }
-  Index page_id(Index row, Index page) const;
-  float* keys(Index row, Index page, Index layer, Index kv_head) const;
-  void attend_rows(int thread, Index layer, Index kv_head, Index first, Index end, Rows qkv, Rows out) const;
+  Index page_id(In table, Index row, Index page) const;
+  In table_of(const Attention& layer) const { return layer.sliding ? step_.window_table : step_.page_table; }
+  float* keys(const Attention& layer, Index row, Index page, Index kv_head) const;
+  void attend_rows(int thread, const Attention& layer, Index kv_head, Index first, Index end, Rows qkv,
+                   Rows out) const;
 
   const Decoder& model_;
   const Step& step_;
-  Index repeat_, padded_size_, context_, blocks_ = 0;
+  Index most_queries_, context_, blocks_ = 0;
   Scratch block_starts_, scores_, heads_;
 };
 

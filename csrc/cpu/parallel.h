@@ -21,6 +21,22 @@ void with_team(int threads, Body body) {
 #endif
 }
 
+inline int team_size() {
+#ifdef _OPENMP
+  return omp_get_num_threads();
+#else
+  return 1;
+#endif
+}
+
+inline int team_member() {
+#ifdef _OPENMP
+  return omp_get_thread_num();
+#else
+  return 0;
+#endif
+}
+
 // Inside with_team: gives each thread one run of [0, count), then waits for all.
 template <class Body>
 void share(Index count, Body body) {

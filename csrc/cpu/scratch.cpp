@@ -1,6 +1,7 @@
 #include "cpu/scratch.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <cstdlib>
 #include <new>
@@ -37,6 +38,14 @@ void expect_to_fill([[maybe_unused]] void* data, [[maybe_unused]] Index bytes) {
   if (bytes < 4 * kHugePage) return;
   madvise(reinterpret_cast<void*>(align_up(data, kHugePage)), (bytes / kHugePage - 1) * kHugePage,
           MADV_HUGEPAGE);
+#endif
+}
+
+void page_out([[maybe_unused]] void* data, [[maybe_unused]] Index bytes) {
+#ifdef MADV_PAGEOUT
+  const Index page = sysconf(_SC_PAGESIZE);
+  if (bytes >= 2 * page)
+    madvise(reinterpret_cast<void*>(align_up(data, page)), (bytes / page - 1) * page, MADV_PAGEOUT);
 #endif
 }
 

@@ -36,6 +36,7 @@ struct Rows {
 struct Lookahead {
   const void* data = nullptr;
   Index step = 0;
+  Index rows = 0, row_bytes = 0;  // for a strip of a matrix, each of whose rows is asked for at that rate
 };
 
 // c = a * b + addend. The addend may be absent, c itself, or one row with stride 0.
@@ -49,6 +50,9 @@ struct Product {
 // For `columns` a multiple of kLanes, and operands small enough to stay in the cache.
 // Meanwhile as much memory as b takes is pulled towards the cache from `next`, if that is given.
 void multiply(Index rows, Index columns, const Product& product, const float* next = nullptr);
+
+// The same where each word of a and b holds two bfloat16 values. The CPU must have the instruction.
+void multiply_pairs(Index rows, Index columns, const Product& product);
 
 // One tile of rows <= kTileRows and columns <= kPanelWidth, where b is a whole panel.
 void multiply_panel(Index rows, Index columns, const Product& product);

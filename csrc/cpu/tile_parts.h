@@ -1,6 +1,7 @@
 // What the tiles of every number format have in common.
 #pragma once
 
+#include "cpu/bfloat16_instructions.h"
 #include "cpu/tile.h"
 
 namespace fastrl::FASTRL_ISA {
@@ -53,6 +54,11 @@ FASTRL_INLINE void update(Sum (&sums)[kRows][kVectors], A a, B b, Combine combin
 
 struct MultiplyAdd {
   FASTRL_INLINE Vec operator()(Vec sum, Vec a, Vec b) const { return sum + a * b; }
+  FASTRL_INLINE Vec operator()(Vec sum, Bits a, Bits b) const { return sum + (Vec)a * (Vec)b; }
+};
+
+struct DotAdd {
+  FASTRL_INLINE Vec operator()(Vec sum, Bits a, Bits b) const { return dot(sum, a, b); }
 };
 
 template <int kRows, int kVectors>
@@ -68,6 +74,38 @@ FASTRL_INLINE void write_tile(const Vec (&sums)[kRows][kVectors], const Product&
   }
   for (Index r = 0; r < kRows && !whole; ++r)
     for (Index i = 0; i < columns; ++i) p.c[r][i] = c[r][i] + (p.addend.data ? p.addend[r][i] : 0.0f);
+}
+
+// A strip of A by the first kVectors of a panel that is in the cache. Combine takes the words as they are.
+template <class Combine, int kVectors>
+struct StripTile {
+  template <int kRows>
+  static void run(const Product& p, Index columns) {
+    constexpr Index kRun = 16;
+    Vec sums[kRows][kVectors] = {};
+    for (int r = 0; r < kRows; ++r)
+      for (int line = 0; line < kVectors * kLanes * 4; line += kCacheLine) prefetch(p.c[r], line);
+    const float *a = p.a.data, *b = p.b.data;
+    const Index row_stride = p.a.row_stride, depth_stride = p.a.depth_stride;
+    for (Index first = 0; first < p.depth; first += kRun) {
+      for (Index r = 0; r < p.ahead.rows; ++r)
+        prefetch(p.ahead.data, r * p.ahead.row_bytes + first * p.ahead.step);
+      const float* end = b + min(kRun, p.depth - first) * kPanelWidth;
+      for (; b < end; a += depth_stride, b += kPanelWidth)
+        update(
+            sums, [&](int r) { return Bits{} + load_bytes<std::uint32_t>(a + r * row_stride); },
+            [&](int v) { return load_bytes<Bits>(b + v * kLanes); }, Combine{});
+    }
+    write_tile(sums, p, columns);
+  }
+};
+
+// For rows <= kTileRows and columns <= kPanelWidth.
+template <class Combine>
+FASTRL_INLINE void multiply_strip(Index rows, Index columns, const Product& product) {
+  if (columns > 2 * kLanes) return run_tile<StripTile<Combine, 3>>(TileRows{}, rows, product, columns);
+  if (columns > kLanes) return run_tile<StripTile<Combine, 2>>(TileRows{}, rows, product, columns);
+  run_tile<StripTile<Combine, 1>>(TileRows{}, rows, product, columns);
 }
 
 }  // namespace fastrl::FASTRL_ISA

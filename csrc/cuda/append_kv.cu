@@ -18,6 +18,7 @@ struct AppendKv {
   T *keys, *values, *q;
   Index rows;
   int heads, kv_heads, head_size;
+  int turned, gates;  // how many pairs rotate, and how many heads of qkv are gates
   float eps;
 };
 
@@ -30,15 +31,18 @@ __global__ void __launch_bounds__(kWarps* kWarp) append_kv_kernel(Index first_bl
   const bool is_query = head < a.heads, is_value = head >= a.heads + a.kv_heads;
   if (slot < 0 && !is_query) return;
 
-  const T* const from = a.qkv + vector * a.head_size;
-  const float* const angles = a.rotation + Index{max(a.positions[row], 0)} * a.head_size;
+  const T* const from = a.qkv + (row * (all_heads + a.gates) + head + min(head, a.gates)) * a.head_size;
+  const float* const angles = a.rotation + Index{max(a.positions[row], 0)} * 2 * a.turned;
+  // The elements that do not rotate are paired too, among themselves.
+  const auto lower = [&](int i) { return i < a.turned ? i : i + a.turned; };
+  const auto upper = [&](int i) { return i + (i < a.turned ? a.turned : half); };
   const bool rotates = slot >= 0 && !is_value;
   float low[kPairs] = {}, high[kPairs] = {}, cos[kPairs] = {}, sin[kPairs] = {}, squares = 0;
 #pragma unroll
   for (int j = 0; j < kPairs; ++j) {
     const int i = lane_id() + j * kWarp;
-    if (i < half && slot >= 0) low[j] = widen(from[i]), high[j] = widen(from[half + i]);
-    if (i < half && rotates) cos[j] = angles[i], sin[j] = angles[half + i];
+    if (i < half && slot >= 0) low[j] = widen(from[lower(i)]), high[j] = widen(from[upper(i)]);
+    if (i < a.turned && rotates) cos[j] = angles[i], sin[j] = angles[a.turned + i];
     squares += low[j] * low[j] + high[j] * high[j];
   }
   const float* const norm = !rotates || !a.q_norm || !a.k_norm ? nullptr : is_query ? a.q_norm : a.k_norm;
@@ -52,9 +56,10 @@ __global__ void __launch_bounds__(kWarps* kWarp) append_kv_kernel(Index first_bl
   for (int j = 0; j < kPairs; ++j) {
     const int i = lane_id() + j * kWarp;
     if (i >= half) break;
-    if (norm) low[j] *= inverse_rms * norm[i], high[j] *= inverse_rms * norm[half + i];
-    to[i] = narrow<T>(rotates ? low[j] * cos[j] - high[j] * sin[j] : low[j]);
-    to[half + i] = narrow<T>(rotates ? high[j] * cos[j] + low[j] * sin[j] : high[j]);
+    if (norm) low[j] *= inverse_rms * norm[lower(i)], high[j] *= inverse_rms * norm[upper(i)];
+    const bool turns = rotates && i < a.turned;
+    to[lower(i)] = narrow<T>(turns ? low[j] * cos[j] - high[j] * sin[j] : low[j]);
+    to[upper(i)] = narrow<T>(turns ? high[j] * cos[j] + low[j] * sin[j] : high[j]);
   }
 }
 
@@ -64,14 +69,27 @@ void append_kv(Stream stream, const View& qkv, const View& rotation, const View&
                const View& q_norm, const View& k_norm, const View& keys, const View& values, const View& q,
                double eps) {
   check_heads(q, keys);
+  const Index heads = q.size[1] + 2 * keys.size[1];
   with_float_type(qkv.dtype, [&](auto element) {
     using T = decltype(element);
-    const AppendKv<T> args{qkv.as<T>(),     rotation.floats(), positions.as<int>(), slots.as<int>(),
-                           q_norm.floats(), k_norm.floats(),   keys.as<T>(),        values.as<T>(),
-                           q.as<T>(),       q.size[0],         int(q.size[1]),      int(keys.size[1]),
-                           int(q.size[2]),  float(eps)};
-    launch("append_kv", append_kv_kernel<T>, ceil_div<Index>(qkv.size[0] * qkv.size[1], kWarps),
-           kWarps * kWarp, stream, args);
+    const AppendKv<T> args{qkv.as<T>(),
+                           rotation.floats(),
+                           positions.as<int>(),
+                           slots.as<int>(),
+                           q_norm.floats(),
+                           k_norm.floats(),
+                           keys.as<T>(),
+                           values.as<T>(),
+                           q.as<T>(),
+                           q.size[0],
+                           int(q.size[1]),
+                           int(keys.size[1]),
+                           int(q.size[2]),
+                           int(rotation.size[1] / 2),
+                           int(qkv.size[1] - heads),
+                           float(eps)};
+    launch("append_kv", append_kv_kernel<T>, ceil_div<Index>(qkv.size[0] * heads, kWarps), kWarps * kWarp,
+           stream, args);
   });
 }
 

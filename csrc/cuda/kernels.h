@@ -48,6 +48,6 @@ Index paged_attention_scratch(const View& q, const View& keys, const View& page_
 void paged_attention(Stream stream, const View& q, const View& keys, const View& values,
                      const View& page_table, const View& sequences, const View& positions,
                      const View& shared_pages, const View& groups, const View& out, const View& scratch,
-                     Index window);
+                     Index window, double scale, const View& sinks);
 
 }  // namespace fastrl::gpu

@@ -43,7 +43,20 @@ struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Pack {
   std::uint32_t word[N * sizeof(T) / 4];
 
   __device__ __forceinline__ static Pack load(const T* from) { return *reinterpret_cast<const Pack*>(from); }
-  __device__ __forceinline__ void store(T* to) const { *reinterpret_cast<Pack*>(to) = *this; }
+
+  // The intrinsic is an ordinary store. An assignment would be split into one store for each word.
+  __device__ __forceinline__ void store(T* to) const {
+    constexpr int kWords = N * sizeof(T) / 4;
+    if constexpr (kWords % 4 == 0) {
+#pragma unroll
+      for (int i = 0; i < kWords; i += 4)
+        __stwb(reinterpret_cast<uint4*>(to) + i / 4, uint4{word[i], word[i + 1], word[i + 2], word[i + 3]});
+    } else if constexpr (kWords == 2) {
+      __stwb(reinterpret_cast<uint2*>(to), uint2{word[0], word[1]});
+    } else {
+      *reinterpret_cast<Pack*>(to) = *this;
+    }
+  }
 
   __device__ __forceinline__ static Pack of(const float (&x)[N]) {
     Pack pack;

@@ -24,7 +24,7 @@ struct Pass {
 
 // What follows from the shapes alone. A query has `parts` partial results: its own splits, then the shared.
 struct Plan {
-  Index queries, table_width;
+  Index queries, table_stride;
   int heads, kv_heads, head_size, padded_size;
   int slices;  // warps that share out one output vector, which bounds their registers
   Pass own, shared;
@@ -33,11 +33,12 @@ struct Plan {
   Plan(const View& q, const View& keys, const View& page_table, const View& groups, int slice_width) {
     check_heads(q, keys);
     heads = int(q.size[1]), kv_heads = int(keys.size[1]), head_size = int(q.size[2]);
-    queries = q.size[0] * heads, table_width = page_table.size[1];
+    queries = q.size[0] * heads, table_stride = page_table.stride[0];
     padded_size = ceil_div(head_size, 8) * 8, slices = ceil_div(head_size, slice_width);
     const auto pass = [&](Index units, int rows_each, Index busy_tiles) {
       const Index wanted = ceil_div<Index>(kWantedWarps, std::max<Index>(busy_tiles, 1));
-      const Index splits = std::clamp<Index>(std::min(wanted, table_width / kMinSplitPages), 1, kMaxSplits);
+      const Index most = page_table.size[1] / kMinSplitPages;
+      const Index splits = std::clamp<Index>(std::min(wanted, most), 1, kMaxSplits);
       const int tiles = ceil_div(rows_each * heads / kv_heads, kTileQueries);
       return Pass{tiles, units ? int(splits) : 0, units * kv_heads * splits * slices * tiles};
     };
@@ -59,6 +60,8 @@ struct Attention {
   float* outputs;  // [queries, parts, padded_size], unnormalised, and unwritten where the sum is 0
   float* stats;    // [queries, parts, 2]: the largest exponent, and the sum of powers
   int window;
+  float sharpness;     // from a product of a query and a key to its exponent, in base 2
+  const float* sinks;  // or null
 };
 
 // Removes the lowest digit, in base `base`, from `number`.
@@ -90,7 +93,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2) attend_kernel(Index first_bl
   tile.end = shared ? shared_end : a.positions[first_row] + 1;
   if (tile.end <= 0) return;
   tile.head_size = plan.head_size, tile.first_element = slice * kWidth;
-  tile.sharpness = kLog2E / sqrtf(plan.head_size);
+  tile.sharpness = a.sharpness;
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     const int query = first_query + Tile::quad() + 8 * i;
@@ -105,7 +108,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2) attend_kernel(Index first_bl
   const int first_page = tile.earliest / kPageSize, pages = ceil_div(tile.end, kPageSize) - first_page;
   const int split_pages = max(ceil_div(pages, splits), kMinSplitPages);
   const int from = first_page + split * split_pages, to = first_page + min((split + 1) * split_pages, pages);
-  const int* const table = a.page_table + a.sequences[first_row] * plan.table_width;
+  const int* const table = a.page_table + a.sequences[first_row] * plan.table_stride;
   for (int entry = from, page = from < to ? table[from] : 0; entry < to; ++entry) {
     const Index at = (Index{page} * plan.kv_heads + kv_head) * kPageSize * plan.head_size;
     if (entry + 1 < to) page = table[entry + 1];  // a step ahead, or every page would wait for memory twice
@@ -132,7 +135,8 @@ __global__ void __launch_bounds__(kMaxHeadSize) merge_kernel(Index first_block, 
   const int parts = a.positions[row] < 0 ? 0 : a.shared_pages[row] > 0 ? plan.parts : plan.own.splits;
   const float* const stats = a.stats + query * plan.parts * 2;
 
-  float top = -FLT_MAX, total = 0;
+  const float sink = a.sinks ? a.sinks[query % plan.heads] * kLog2E : -FLT_MAX;
+  float top = sink, total = 0;
   for (int part = threadIdx.x; part < parts; part += blockDim.x) top = fmaxf(top, stats[2 * part]);
   top = block_reduce(top, Max{});
   for (int part = threadIdx.x; part < parts; part += blockDim.x) {
@@ -141,7 +145,7 @@ __global__ void __launch_bounds__(kMaxHeadSize) merge_kernel(Index first_block, 
     total += weights[part] * sum;
   }
   __syncthreads();
-  total = block_reduce(total, Sum{});
+  total = block_reduce(total, Sum{}) + (a.sinks ? fast_exp2(sink - top) : 0);
 
   const int element = threadIdx.x;
   if (element >= plan.head_size) return;
@@ -162,7 +166,7 @@ Index paged_attention_scratch(const View& q, const View& keys, const View& page_
 void paged_attention(Stream stream, const View& q, const View& keys, const View& values,
                      const View& page_table, const View& sequences, const View& positions,
                      const View& shared_pages, const View& groups, const View& out, const View& scratch,
-                     Index window) {
+                     Index window, double scale, const View& sinks) {
   with_float_type(q.dtype, [&](auto element) {
     using T = decltype(element);
     constexpr int kWidest = 256 / sizeof(T);
@@ -181,7 +185,9 @@ void paged_attention(Stream stream, const View& q, const View& keys, const View&
                               out.as<T>(),
                               scratch.floats(),
                               scratch.floats() + plan.output_floats(),
-                              int(std::min<Index>(window, INT_MAX))};
+                              int(std::min<Index>(window, INT_MAX)),
+                              float(scale * kLog2E),
+                              sinks.floats()};
       launch("paged_attention", kernel, ceil_div<Index>(plan.shared.warps + plan.own.warps, kWarps),
              kWarps * kWarp, stream, args);
       launch("paged_attention's merge", merge_kernel<T>, plan.queries,

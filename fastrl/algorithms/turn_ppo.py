@@ -11,7 +11,7 @@ from fastrl.algorithms.experience import Experience
 
 
 def turn_gae(batch: Experience) -> tuple[Tensor, Tensor]:
-    """[B, K] advantages and returns."""
+    """Returns [B, K] advantages and returns."""
     assert batch.values is not None
     return ops.gae(
         batch.turn_rewards().float(),

@@ -54,7 +54,7 @@ class Case:
     description: str
     contenders: list[Contender]  # the others are compared with the first that runs
     rounds: int = 9
-    patience: float = 4.0  # seconds of turns after which a contender sits out the other rounds
+    patience: float = 4.0  # seconds of turns after which a rival sits out the other rounds
     notes: list[str] = field(default_factory=list)
 
 

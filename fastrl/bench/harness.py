@@ -61,13 +61,13 @@ class Match:
 
     def round(self) -> dict[str, float]:
         """Gives each contender that is still in one turn, and returns their times."""
-        times, subject = {}, next(iter(self._runners), None)
+        times = {}
         for name, runner in list(self._runners.items()):
             entry = self._entries[name]
             with self._blaming(name):
                 times[name] = runner.turn()
                 entry["samples"].append(times[name])
-                hurried = self.settings.rounds is None and entry["role"] != "limit" and name != subject
+                hurried = self.settings.rounds is None and entry["role"] not in ("fastrl", "limit")
                 if hurried and sum(entry["samples"]) > self.case.patience:
                     self._retire(name)
         return times

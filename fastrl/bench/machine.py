@@ -1,7 +1,6 @@
 """What a result was measured on, and where peers are found."""
 
 import importlib
-import os
 import platform
 import sys
 from importlib import metadata
@@ -12,6 +11,7 @@ import torch
 
 import fastrl
 from fastrl.bench.case import Absent, Settings
+from fastrl.limits import cpu_count
 
 # bench/peers.sh fills these: each needs libraries that must not replace the environment's own.
 VERL = Path(sys.prefix, "fastrl-verl")
@@ -27,7 +27,7 @@ def describe(settings: Settings) -> dict[str, Any]:
     return {
         "cpu": _cpu_name(),
         "simd": torch.backends.cpu.get_cpu_capability() + (" VNNI" if vnni else ""),
-        "cores": os.cpu_count(),
+        "cores": cpu_count(),
         "threads": torch.get_num_threads(),
         "device": torch.cuda.get_device_name() if settings.device == "cuda" else "cpu",
         "smoke": settings.smoke,

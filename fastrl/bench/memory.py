@@ -3,13 +3,13 @@
 import contextlib
 from pathlib import Path
 
-from fastrl.ops import _buffers
-from fastrl.train.memory import return_freed_memory
+from fastrl.learner.malloc import return_freed_memory
+from fastrl.ops import buffers
 
 
 def return_freed() -> None:
     """Hands the allocator's spare pages back, so that reusing them counts as growth."""
-    _buffers.drop_spare()
+    buffers.drop_spare()
     return_freed_memory()
 
 

@@ -40,7 +40,7 @@ class Weights(NamedTuple):
         return 2.0 * (self.body * (prompts * work.prompt_tokens + decoded) + self.head * (prompts + decoded))
 
 
-def _setup(settings: Settings, prompts: int, samples: int, tokens: int, new: int) -> tuple[Workload, Weights]:
+def setup(settings: Settings, prompts: int, samples: int, tokens: int, new: int) -> tuple[Workload, Weights]:
     folder = models.folder(settings)
     config = json.loads((folder / "config.json").read_text())
     width, heads, vocab = config["hidden_size"], config["num_attention_heads"], config["vocab_size"]
@@ -50,12 +50,12 @@ def _setup(settings: Settings, prompts: int, samples: int, tokens: int, new: int
     return Workload(*where, vocab, prompts, samples, tokens, new), Weights(body, vocab * width)
 
 
-def _model_name(settings: Settings) -> str:
+def model_name(settings: Settings) -> str:
     return "a tiny model" if settings.smoke else Path(settings.model or "random weights, SmolLM2-135M").name
 
 
-def _describe(settings: Settings, work: Workload) -> str:
-    name = _model_name(settings)
+def describe(settings: Settings, work: Workload) -> str:
+    name = model_name(settings)
     return (
         f"{name}, float32, {work.prompts} prompts of {work.prompt_tokens} tokens x {work.samples} samples, "
         f"{work.new_tokens} new tokens"
@@ -112,7 +112,7 @@ def _generation_limits(settings: Settings, work: Workload, weights: Weights) -> 
 
 
 def generation(settings: Settings, length: int) -> Case:
-    work, weights = _setup(settings, *((2, 4, length, 4) if settings.smoke else (4, 8, length, 64)))
+    work, weights = setup(settings, *((2, 4, length, 4) if settings.smoke else (4, 8, length, 64)))
 
     def transformers(name: str, dtype: str, tolerance: float) -> Contender:
         start = partial(Worker, f"{PLAYERS}.transformers:play", work, dtype=dtype)
@@ -121,7 +121,7 @@ def generation(settings: Settings, length: int) -> Case:
     on_cpu = settings.device == "cpu"
     dtypes = ["float32", "bfloat16", *(["int8"] if on_cpu else [])]
     return Case(
-        f"generation: {_describe(settings, work)}",
+        f"generation: {describe(settings, work)}",
         [
             *_engines(work, weights.forward_flops(work, shared=True), dtypes),
             transformers("transformers", "float32", 1e-3),
@@ -139,14 +139,14 @@ def generation(settings: Settings, length: int) -> Case:
 
 
 def generation_alone(settings: Settings, batch: int, length: int) -> Case:
-    work, weights = _setup(settings, 1, batch, length, length)
+    work, weights = setup(settings, 1, batch, length, length)
     engines = _engines(work, weights.forward_flops(work, shared=True), ["float32"])
     contenders = [*engines, *_generation_limits(settings, work, weights)]
-    return Case(f"generation: {_describe(settings, work)}", contenders, rounds=2, notes=[LIMIT])
+    return Case(f"generation: {describe(settings, work)}", contenders, rounds=2, notes=[LIMIT])
 
 
 def training(settings: Settings, length: int) -> Case:
-    work, weights = _setup(settings, *((2, 4, length, 4) if settings.smoke else (4, 8, length, 64)))
+    work, weights = setup(settings, *((2, 4, length, 4) if settings.smoke else (4, 8, length, 64)))
     least = 4 * weights.forward_flops(work, shared=True)  # sampling, forward, and twice that backward
     # TRL projects every position onto the vocabulary, and does so again in backward.
     tokens = work.sequences * (work.prompt_tokens + work.new_tokens)
@@ -165,7 +165,7 @@ def training(settings: Settings, length: int) -> Case:
         "lines show how much of the ratio is BLAS. The drop-in is fastrl.integrations.trl.GRPOTrainer."
     )
     return Case(
-        f"a training step: {_describe(settings, work)}",
+        f"a training step: {describe(settings, work)}",
         [*contenders, *limits.gemm(settings, least)],
         rounds=3 if length <= 128 else 2,
         patience=30,

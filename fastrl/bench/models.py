@@ -42,7 +42,7 @@ def folder(settings: Settings) -> Path:
 
 
 def _save_random(shape: dict[str, int], path: Path) -> None:
-    transformers, tokenizers = peer("transformers"), peer("tokenizers")
+    transformers = peer("transformers")
     config = transformers.LlamaConfig(
         **shape,
         tie_word_embeddings=True,
@@ -50,14 +50,19 @@ def _save_random(shape: dict[str, int], path: Path) -> None:
         initializer_range=shape["hidden_size"] ** -0.5,
         pad_token_id=0,
     )
+    torch.manual_seed(0)
+    save_model(transformers.LlamaForCausalLM(config), word_tokenizer(config.vocab_size), path)
+
+
+def word_tokenizer(size: int) -> Any:
+    """Has a word of its own for each id."""
+    transformers, tokenizers = peer("transformers"), peer("tokenizers")
     letters = str.maketrans("0123456789", "abcdefghij")
-    words = ["<pad>", "<s>", "</s>", *(str(i).translate(letters) for i in range(3, config.vocab_size))]
+    words = ["<pad>", "<s>", "</s>", *(str(i).translate(letters) for i in range(3, size))]
     splitter = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(words)}, "<pad>"))
     splitter.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     special = dict(zip(("pad_token", "bos_token", "eos_token"), words, strict=False))
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=splitter, **special)
-    torch.manual_seed(0)
-    save_model(transformers.LlamaForCausalLM(config), tokenizer, path)
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=splitter, **special)
 
 
 def for_ctranslate2(source: str, scratch: Path) -> str:

@@ -14,7 +14,8 @@ def summarize(entries: dict[str, dict[str, Any]]) -> Result:
     timed = {name: entry for name, entry in entries.items() if entry["samples"]}
     for entry in timed.values():
         entry["seconds"] = median(entry["samples"])
-    base = next((entry["seconds"] for entry in timed.values() if entry["role"] == "fastrl"), None)
+    ours = {name: entry["seconds"] for name, entry in timed.items() if entry["role"] == "fastrl"}
+    base = ours.get("fastrl") or next(iter(ours.values()), None)
     limit = _binding_limit(timed)
     for entry in timed.values():
         if base:

@@ -8,7 +8,16 @@ from typing import NamedTuple
 
 import torch
 
-from fastrl.bench import logit_cases, model_cases, paged_cases, pair_cases, token_cases, turn_cases
+from fastrl.bench import (
+    endpoint_cases,
+    family_cases,
+    logit_cases,
+    model_cases,
+    paged_cases,
+    pair_cases,
+    token_cases,
+    turn_cases,
+)
 from fastrl.bench.case import Case, Settings, skip
 
 VOCAB = 151936
@@ -51,8 +60,13 @@ def _recipes() -> dict[str, Recipe]:
     for group, make in (("generation", model_cases.generation), ("training", model_cases.training)):
         recipes[f"{group}-standard"] = Recipe(group, make, {"length": 128})
         recipes[f"{group}-512"] = Recipe(group, make, {"length": 512})
+    for name in family_cases.MODELS:
+        make = partial(family_cases.generation, name=name)
+        recipes[f"generation-{name}"] = Recipe("families", make, {"length": 128})
     recipes["dpo"] = Recipe("training", pair_cases.dpo, {"length": 192})
     recipes["episodes"] = Recipe("generation", turn_cases.episodes, {})
+    recipes["serve"] = Recipe("generation", endpoint_cases.clients, {})
+    recipes["agent-episodes"] = Recipe("generation", endpoint_cases.agent_episodes, {})
 
     bases = {
         "logprobs-backward": _sizes(2, 128, 16384),

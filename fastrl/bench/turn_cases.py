@@ -4,7 +4,7 @@ from functools import partial
 
 from fastrl.bench import limits
 from fastrl.bench.case import Case, Contender, Settings
-from fastrl.bench.model_cases import PLAYERS, _model_name, _setup
+from fastrl.bench.model_cases import PLAYERS, model_name, setup
 from fastrl.bench.workers import Worker
 
 # By name: whether the cache outlives a turn, and its kind. The first of each pair is the default.
@@ -26,7 +26,7 @@ NOTES = [
 
 def episodes(settings: Settings) -> Case:
     count, turns, observed, said = (3, 3, 6, 4) if settings.smoke else (32, 6, 64, 32)
-    work, weights = _setup(settings, count, 1, observed, said)
+    work, weights = setup(settings, count, 1, observed, said)
     once = turns * (observed + said) - 1
     again = sum(turn * (observed + said) - 1 for turn in range(1, turns + 1))
 
@@ -41,7 +41,7 @@ def episodes(settings: Settings) -> Case:
             start = partial(Worker, player, work, length=turns, keep=keep, static=kind == "static")
             contenders.append(Contender(name, "peer", start, flops=flops(once if keep else again)))
     return Case(
-        f"multi-turn rollouts: {_model_name(settings)}, float32, {count} episodes of {turns} turns, "
+        f"multi-turn rollouts: {model_name(settings)}, float32, {count} episodes of {turns} turns, "
         f"{observed}-token observations, {said} new tokens a turn",
         [
             *contenders,

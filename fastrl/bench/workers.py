@@ -24,7 +24,15 @@ _LAUNCH = "import sys; sys.path.append(sys.argv[1]); from fastrl.bench.serving i
 class Worker:
     """Runs `player`, a "module:function". Between turns it is suspended, so none of its threads can spin."""
 
-    def __init__(self, player: str, workload: Workload, python: str = sys.executable, **options: Any) -> None:
+    def __init__(
+        self,
+        player: str,
+        workload: Workload,
+        python: str = sys.executable,
+        tree: Path | None = None,
+        **options: Any,
+    ) -> None:
+        """The player is that of the built checkout `tree`, if one is given."""
         self._on_cpu = workload.device == "cpu"
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._peak: int | None = None
@@ -36,6 +44,7 @@ class Worker:
             stderr=self._log,
             text=True,
             env=os.environ | {"OMP_NUM_THREADS": str(workload.threads), "HF_HUB_OFFLINE": "1"},
+            cwd=tree,  # `-c` puts it first on the path
             process_group=0,
         )
 

@@ -10,10 +10,14 @@ from fastrl import __version__
 
 COMMANDS = {
     "train": "improve a model by reinforcement learning",
+    "plan": "show how a run would use a device's memory, and whether it fits",
     "eval": "measure accuracy, pass@k and lengths",
+    "serve": "serve a model to OpenAI's clients",
     "sft": "fine-tune a model on demonstrations",
     "reward": "train a reward model on preferences",
     "dpo": "train a model on preferences directly",
+    "data": "show how a data file is read and tokenised",
+    "export": "write the weights of a checkpoint as a model",
     "report": "write an HTML page about some runs",
     "updates": "measure how sparse weight updates are, and how they overlap",
     "bench": "time fastrl against its peers and the machine's limits",
@@ -51,7 +55,7 @@ def main(args: Sequence[str] | None = None) -> int:
 
 
 def _is_expected(error: Exception) -> bool:
-    """Whether it is about the input or the machine. Any other is a fault of ours, and keeps its traceback."""
+    """Tells whether it is about the input or the machine. Any other is our fault, and keeps its trace."""
     from torch import OutOfMemoryError
 
     from fastrl.rewards import RewardError

@@ -11,9 +11,9 @@ import torch
 
 import fastrl
 from fastrl.ops import backends
-from fastrl.ops._self_check import PROBLEMS
+from fastrl.ops.self_check import PROBLEMS
 
-ENGINE_OPS = ("append_kv", "paged_attention")  # on the CPU they are part of one larger kernel
+GPU_OPS = ("append_kv", "paged_attention", *backends.TRITON_OPS[1:])  # a CPU does without them
 
 
 def run(args: list[str]) -> int:
@@ -53,11 +53,10 @@ def _cpu() -> Iterator[str]:
     threads = cpu.threads() if cpu.native.threaded else "1 (built without OpenMP)"
     vnni = cpu.active.name == "avx512" and capabilities.get("avx512_vnni")
     print(f"  in use: {cpu.active.name}; threads: {threads}; int8 by VNNI: {'yes' if vnni else 'no'}")
+    print(f"  bfloat16 products: {cpu.active.bfloat16_instructions() or 'widened to float32'}")
     for level in cpu.instruction_sets():
         with cpu.using(level):
-            yield from _check(
-                level, "cpu", [op for op in PROBLEMS if op not in ENGINE_OPS], torch.device("cpu")
-            )
+            yield from _check(level, "cpu", [op for op in PROBLEMS if op not in GPU_OPS], torch.device("cpu"))
 
 
 def _gpu() -> Iterator[str]:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fastrl.cli.flags import parser_for
+from fastrl.cli.isolation import isolating
 from fastrl.train import EvalConfig, evaluate, load_config, probes
 
 PROBE_COLUMNS = ("accuracy", "length", "truncated", *probes.FIGURES)
@@ -14,12 +15,14 @@ def run(args: list[str]) -> int:
     parser = parser_for(EvalConfig, "eval")
     short = load_config().max_tokens
     parser.epilog = (
-        f"Without --data, --env or --run, the held-out sums are used, and --max-tokens is {short}."
+        "Without --data, --env or --run, the held-out sums are used.\n"
+        f"Unless there is an agent, --max-tokens is then {short}."
     )
     parser.add_argument("--json", action="store_true", default=False, help="Print the result as JSON.")
     flags = parser.flags(args)
     as_json = flags.pop("json")
-    result = evaluate(EvalConfig(**flags), quiet=as_json)
+    with isolating(config := EvalConfig(**flags)):
+        result = evaluate(config, quiet=as_json)
     print(json.dumps(result) if as_json else _as_text(result if "before" in result else {"": result}))
     return 0
 

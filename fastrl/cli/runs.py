@@ -7,22 +7,22 @@ from pathlib import Path
 from typing import Any
 
 from fastrl.cli.flags import Parser, parser_for
-from fastrl.train.config_files import read_config
-from fastrl.train.run_folder import is_run
-from fastrl.train.settings.base import RunSettings
+from fastrl.config.files import read_config
+from fastrl.config.run import RunSettings
+from fastrl.run.folder import is_run
 
 
 def run_parser(kind: type[RunSettings], base: str = "config.toml", more_help: str = "") -> Parser:
     parser = parser_for(kind, kind.command)
     parser.usage = f"%(prog)s [{base}] [options]"
-    about = f"Settings that replace the defaults; flags override them. {more_help}"
+    about = f"These settings replace the defaults, and flags override them. {more_help}"
     parser.add_argument("base", nargs="?", default=None, metavar=base, help=about)
     parser.add_argument("--resume", action="store_true", default=False, help="Continue the run in --out.")
     return parser
 
 
 def parse(parser: Parser, args: list[str]) -> tuple[str | Path | None, dict[str, Any], bool]:
-    """The config that the flags override, those flags, and whether to resume."""
+    """Returns the config that the flags override, those flags, and whether to resume."""
     flags = parser.flags(args)
     base, resume = flags.pop("base"), flags.pop("resume")
     if base is None and resume and "out" in flags and is_run(folder := Path(flags["out"]).expanduser()):

@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from fastrl.cli.flags import Parser
-from fastrl.train import analyse_updates, warm_up
-from fastrl.train.config_files import _read
-from fastrl.train.continual.stages import model_folder
-from fastrl.train.continual.tables import table
-from fastrl.train.continual.updates import SHARES, TOLERANCES
-from fastrl.train.run_folder import is_run
+from fastrl.config.files import read_run_config
+from fastrl.methods.continual.tables import table
+from fastrl.methods.continual.updates import SHARES, TOLERANCES
+from fastrl.run.folder import is_run, stage_folder, starting_model
+from fastrl.train import analyse_updates
 
 
 def run(args: list[str]) -> int:
@@ -63,12 +62,9 @@ def run(args: list[str]) -> int:
 
 
 def _stages_of(folder: Path) -> list[tuple[str, str]]:
-    """Of any kind of run. Supervised steps before RL are no part of its update."""
-    warmed_up = (folder / warm_up.FOLDER, folder / "sft" / "model")
-    start = next(filter(Path.is_dir, warmed_up), None) or _read(folder / "config.toml").get("model")
-    if start is None:
-        raise ValueError(f"{folder / 'config.toml'} names no model: give a BEFORE and an AFTER")
-    stages = itertools.takewhile(Path.is_dir, (folder / model_folder(i) for i in itertools.count()))
+    """Takes any kind of run. Supervised steps before RL are no part of its update."""
+    start = starting_model(folder, read_run_config(folder).model)
+    stages = itertools.takewhile(Path.is_dir, (folder / stage_folder(i) for i in itertools.count()))
     return list(itertools.pairwise(map(str, [start, *([*stages] or [folder])])))
 
 

@@ -1,4 +1,4 @@
-"""The rollout engine. docs/engine.md is the manual."""
+"""The rollout engine."""
 
 from fastrl.engine.engine import Engine
 from fastrl.engine.requests import Completion, SamplingParams

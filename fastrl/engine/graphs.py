@@ -1,4 +1,4 @@
-"""Decode steps as CUDA graphs: one capture for each padded shape, then one launch a step."""
+"""Steps as CUDA graphs: one capture for each padded shape, then one launch a step."""
 
 import contextlib
 import gc
@@ -7,9 +7,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from fastrl.engine.gpu_step import GpuStep
-
-Forward = Callable[[GpuStep], tuple[Tensor, Tensor]]
+from fastrl.engine.gpu_step import Shape
 
 
 class Graphs:
@@ -19,7 +17,8 @@ class Graphs:
         self._device = device
         self._stream = torch.cuda.Stream(device)
         self._cache_address = 0
-        self._captured: dict[torch.Size, tuple[torch.cuda.CUDAGraph, GpuStep, tuple[Tensor, Tensor]]] = {}
+        self.captured: dict[Shape, torch.cuda.CUDAGraph] = {}
+        self.captures = self.replays = 0
 
     def allocate_cache(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Graphs hold the cache's address, so they last for as long as it comes back at the same one.
@@ -30,33 +29,34 @@ class Graphs:
         with torch.cuda.stream(self._stream):
             cache = torch.empty(shape, dtype=dtype, device=self._device)
         if cache.data_ptr() != self._cache_address:
-            self._captured.clear()
+            self.captured.clear()
             self._cache_address = cache.data_ptr()
         return cache
 
-    def run(self, forward: Forward, step: GpuStep) -> tuple[Tensor, Tensor]:
-        with torch.cuda.device(self._device):
-            if step.page_table.shape not in self._captured:
-                self._capture(forward, step)
-            graph, inputs, outputs = self._captured[step.page_table.shape]
-            for fixed, fresh in zip(inputs, step, strict=True):
-                fixed.copy_(fresh, non_blocking=True)
-            graph.replay()
-        return outputs
-
-    def _capture(self, forward: Forward, step: GpuStep) -> None:
-        inputs = step.to(self._device)
-        # A first run compiles kernels and sets cuBLAS up, which a capture may not do. Running a step twice
-        # is harmless: it writes the same keys and values to the same slots.
-        # Not on our stream, whose cuBLAS workspace must come from the graphs' pool: torch frees it when any
+    def run(self, forward: Callable[[Shape], None], shape: Shape) -> None:
+        if shape in self.captured:
+            self.captured[shape].replay()
+            self.replays += 1
+            return
+        # This run is the step. It also compiles kernels and sets cuBLAS up, which a capture may not do. It is
+        # not on our stream, whose cuBLAS workspace must come from the graphs' pool: torch frees it when any
         # graph of the stream dies, as after an interrupted capture, and only the pool keeps it for the rest.
-        forward(inputs)
-        # Graphs share a pool, as outputs are read before the next replay. A pool dies with its last graph.
-        pool = next((graph.pool() for graph, _, _ in self._captured.values()), None)
+        forward(shape)
+        self.captured[shape] = self._capture(forward, shape)
+        self.captures += 1
+
+    def _capture(self, forward: Callable[[Shape], None], shape: Shape) -> torch.cuda.CUDAGraph:
+        # Graphs share a pool, as nothing in it outlives a replay. A pool dies with its last graph.
+        pool = next((graph.pool() for graph in self.captured.values()), None)
         graph = torch.cuda.CUDAGraph()
-        with _no_garbage_collection(), torch.cuda.graph(graph, pool, self._stream, "thread_local"):
-            outputs = forward(inputs)
-        self._captured[step.page_table.shape] = (graph, inputs, outputs)
+        # Not torch.cuda.graph, which would empty the allocator's cache for the learner to fill again.
+        with _no_garbage_collection(), torch.cuda.stream(self._stream):
+            graph.capture_begin(pool, capture_error_mode="thread_local")
+            try:
+                forward(shape)
+            finally:
+                graph.capture_end()
+        return graph
 
 
 @contextlib.contextmanager

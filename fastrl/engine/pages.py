@@ -2,10 +2,20 @@
 
 import itertools
 from collections import OrderedDict
+from collections.abc import MutableSequence, Sequence
 
 from fastrl.reference.paged import PAGE_SIZE
 
 Key = tuple[int, tuple[int, ...]]  # the name of the prefix before a page, and the page's tokens
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_SIZE)
+
+
+def length_of(keys: list[Key]) -> int:
+    """How many tokens these pages of one sequence hold."""
+    return (len(keys) - 1) * PAGE_SIZE + len(keys[-1][1]) if keys else 0
 
 
 class Pages:
@@ -28,14 +38,27 @@ class Pages:
     def available(self) -> int:
         return self.count - len(self.holders)
 
-    def take(self, thrifty: bool = False) -> int:
+    def __contains__(self, key: Key) -> bool:
+        return key in self._known
+
+    def __getitem__(self, key: Key) -> int:
+        return self._known[key][0]
+
+    def name(self, key: Key) -> int:
+        """The name of the prefix that this page ends."""
+        return self._known[key][1]
+
+    def knows(self, page: int) -> bool:
+        return page in self._key_of
+
+    def take(self, evict_early: bool = False) -> int:
         """A page for one holder to write. One must be available.
 
-        A `thrifty` holder evicts once a quarter of the cache is idle, rather than touch more memory.
+        With `evict_early` it evicts once a quarter of the cache is idle, rather than touch more memory.
         """
         if self._free:
             page = self._free.pop()
-        elif self._untouched < self.count and not (thrifty and len(self._idle) > self.count // 4):
+        elif self._untouched < self.count and not (evict_early and len(self._idle) > self.count // 4):
             page = self._untouched
             self._untouched += 1
         else:
@@ -45,16 +68,39 @@ class Pages:
         return page
 
     def forget(self, page: int) -> None:
-        """Makes a known page unknown, so that it may be written."""
-        del self._known[self._key_of.pop(page)]
+        """Makes a page unknown, so that it may be written."""
+        if page in self._key_of:
+            del self._known[self._key_of.pop(page)]
 
-    def share(self, pages: list[int]) -> list[int]:
+    def adopt(self, keys: Sequence[Key]) -> list[int]:
+        """Holds these known pages, and takes over a part-filled one at their end."""
+        pages = [self[key] for key in keys]
+        self.share(pages)
+        if keys and len(keys[-1][1]) < PAGE_SIZE:
+            self.forget(pages[-1])
+        return pages
+
+    def make_writable(
+        self, table: MutableSequence[int], index: int, copies: list[tuple[int, int]], evict_early: bool
+    ) -> bool:
+        """Sees to it that `table[index]` is a page that no one else holds. False if none is available."""
+        if index < len(table) and self.holders[table[index]] == 1:
+            return True
+        if not self.available:
+            return False
+        page = self.take(evict_early)
+        if index < len(table):  # the prompt's last page, part full and still shared
+            copies.append((table[index], page))
+            self.release([table.pop()])
+        table.append(page)
+        return True
+
+    def share(self, pages: Sequence[int]) -> None:
         for page in pages:
             self._idle.pop(page, None)
             self.holders[page] = self.holders.get(page, 0) + 1
-        return list(pages)
 
-    def release(self, pages: list[int]) -> None:
+    def release(self, pages: Sequence[int]) -> None:
         for page in reversed(pages):  # so that a prefix outlives what follows it
             self.holders[page] -= 1
             if self.holders[page] == 0:
@@ -64,25 +110,22 @@ class Pages:
                 else:
                     self._free.append(page)
 
-    def publish(self, page: int, prefix: int, tokens: list[int]) -> int:
-        """Makes a page known, and returns the name of the prefix that it ends."""
-        key = (prefix, tuple(tokens))
+    def publish(self, page: int, key: Key) -> None:
+        """Makes a page known, unless another already has this key."""
         if key not in self._known:
             self._known[key] = (page, next(self._names))
             self._key_of[page] = key
-        return self._known[key][1]
 
-    def find(self, tokens: list[int]) -> tuple[list[int], int, int]:
-        """The known pages that all but the last of `tokens` begin with, how many tokens they hold, and the
-        name of the prefix that the full ones make."""
-        pages, prefix, start = list[int](), 0, 0
+    def find(self, tokens: list[int]) -> list[Key]:
+        """The keys of the known pages that all but the last of `tokens` begin with."""
+        keys, prefix, start = list[Key](), 0, 0
         while True:
             for end in range(min(start + PAGE_SIZE, len(tokens) - 1), start, -1):
-                if found := self._known.get((prefix, tuple(tokens[start:end]))):
+                if (key := (prefix, tuple(tokens[start:end]))) in self._known:
                     break
             else:
-                return pages, start, prefix
-            pages.append(found[0])
+                return keys
+            keys.append(key)
             if end % PAGE_SIZE:
-                return pages, end, prefix
-            prefix, start = found[1], end
+                return keys
+            prefix, start = self.name(key), end

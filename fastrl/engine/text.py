@@ -4,9 +4,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
+from fastrl.chat import ChatFormat
 from fastrl.models.loading import Tokenizer
 
-_MAX_CHARACTERS_PER_TOKEN = 256  # lets a huge prompt be refused without tokenising it
+_MOST_CHARACTERS_A_TOKEN = 256
+_PIECE = 1 << 16  # characters
+_TOKENS_AT_A_CUT = 32  # at most, that cutting a text in two adds
 
 
 def as_batch(prompts: Iterable[Any]) -> list[Any]:
@@ -19,67 +22,66 @@ def as_batch(prompts: Iterable[Any]) -> list[Any]:
 
 def encode(prompt: Any, tokenizer: Tokenizer | None, vocab: int, context: int) -> list[int]:
     """The ids of a string (as it is), of chat messages (through the chat template) or of a list of ids."""
-    if hasattr(prompt, "tolist"):
-        prompt = prompt.tolist()
-    if not isinstance(prompt, Sequence) or isinstance(prompt, bytes):
-        raise TypeError(f"a prompt must be a string, chat messages or token ids, not {type(prompt).__name__}")
-    if len(prompt) == 0:
-        raise ValueError("the prompt is empty")
+    prompt = _as_sequence(prompt, "prompt")
     if isinstance(prompt[0], Mapping) and "input_ids" in prompt[0]:
         raise TypeError("a prompt cannot be a tokenizer's whole output: pass its input_ids")
     if isinstance(prompt, str) or isinstance(prompt[0], Mapping):
-        if tokenizer is None:
-            raise ValueError("this model has no tokenizer, so prompts must be lists of token ids")
-        text = prompt if isinstance(prompt, str) else _render(prompt, tokenizer)
-        if len(text) > _MAX_CHARACTERS_PER_TOKEN * context:
-            raise ValueError(
-                f"the prompt is too long: {len(text)} characters, for a context of {context} tokens"
-            )
-        text = text.encode(errors="replace").decode()  # tokenizers refuse a lone surrogate
-        prompt = tokenizer(text, add_special_tokens=isinstance(prompt, str), verbose=False)["input_ids"]
-        if not prompt:
+        chat, is_text = _chat(tokenizer), isinstance(prompt, str)
+        if not (is_text or chat.templated):
+            raise ValueError("this model has no chat template, so prompts must be strings or token ids")
+        text = chat.render(prompt if is_text else list(prompt))
+        check_length(text, chat, context)
+        if not (prompt := chat.encode(text, rendered=not is_text)):
             raise ValueError("the prompt is empty once tokenised")
     if len(prompt) >= context:
         raise ValueError(
             f"the prompt is too long: {len(prompt)} tokens leave no room in a context of {context}"
         )
-    check_ids(prompt, vocab, "token id")
-    return [int(token) for token in prompt]
+    return check_ids(prompt, vocab, "token id")
 
 
-def check_ids(tokens: Iterable[Any], vocab: int, what: str) -> None:
+def continuation(given: Any, tokenizer: Tokenizer | None, vocab: int, context: int) -> list[int]:
+    """The ids of a string that follows other tokens, or of a list of ids."""
+    given = _as_sequence(given, "continuation")
+    if isinstance(given, str):
+        check_length(given, chat := _chat(tokenizer), context)
+        given = _as_sequence(chat.encode(given, follows=True), "continuation")
+    return check_ids(given, vocab, "token id")
+
+
+def check_length(text: str, chat: ChatFormat, context: int) -> None:
+    """Refuses a huge text without tokenising it whole, which takes over a hundred bytes a character."""
+    tokens = 0
+    for start in range(0, len(text) - _PIECE, _PIECE):
+        tokens += len(chat.encode(text[start : start + _PIECE], follows=True)) - _TOKENS_AT_A_CUT
+        if tokens > context or len(text) > _MOST_CHARACTERS_A_TOKEN * context:
+            raise ValueError(
+                f"the prompt is too long: {len(text)} characters, for a context of {context} tokens"
+            )
+
+
+def check_ids(tokens: Sequence[Any], vocab: int, what: str) -> list[int]:
+    if {*map(type, tokens)} == {int} and min(tokens) >= 0 and max(tokens) < vocab:  # with no Python loop
+        return list(tokens)
     for token in tokens:
-        if not isinstance(token, (int, Integral)) or isinstance(token, bool):
+        if not isinstance(token, Integral) or isinstance(token, bool):
             raise TypeError(f"a {what} must be an integer, not {token!r:.80}")
         if not 0 <= int(token) < vocab:
             raise ValueError(f"{what} {token} is outside the vocabulary [0, {vocab})")
+    return [int(token) for token in tokens]
 
 
-def _render(messages: Sequence[Any], tokenizer: Tokenizer) -> str:
-    for index, message in enumerate(messages):
-        if (
-            not isinstance(message, Mapping)
-            or "role" not in message
-            or not {"content", "tool_calls"} & {*message}
-        ):
-            raise ValueError(f"message {index} must have a 'role' and a 'content', but is {message!r:.80}")
-    if not tokenizer.chat_template:
-        raise ValueError("this model has no chat template, so prompts must be strings or token ids")
-    try:
-        return str(tokenizer.apply_chat_template(list(messages), add_generation_prompt=True, tokenize=False))
-    except Exception as error:  # a template may raise anything
-        raise ValueError(f"the chat template rejects these messages: {error}") from error
+def _as_sequence(value: Any, what: str) -> Any:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if not isinstance(value, Sequence) or isinstance(value, bytes):
+        kinds = "a string, chat messages" if what == "prompt" else "a string"
+        raise TypeError(f"a {what} must be {kinds} or token ids, not {type(value).__name__}")
+    if len(value) == 0:
+        raise ValueError(f"the {what} is empty")
+    return value
 
 
-def ends_at_stop(drawn: list[int], stop: Sequence[str], tokenizer: Tokenizer) -> bool:
-    """Whether the last token completes a stop string, which may end inside that token."""
-    reach = 2 + max(len(text.encode(errors="replace")) for text in stop)  # a token is at least a byte
-    tail = tokenizer.decode(drawn[-reach:])
-    return any(text in tail and text in tokenizer.decode(drawn) for text in stop)
-
-
-def decode(drawn: list[int], stop: Sequence[str], tokenizer: Tokenizer | None) -> str:
+def _chat(tokenizer: Tokenizer | None) -> ChatFormat:
     if tokenizer is None:
-        return ""
-    text: str = tokenizer.decode(drawn, skip_special_tokens=True)
-    return text[: min((text.index(string) for string in stop if string in text), default=len(text))]
+        raise ValueError("this model has no tokenizer, so prompts must be lists of token ids")
+    return ChatFormat.of(tokenizer)

@@ -1,16 +1,22 @@
-"""The engine's own copy of a model's weights: stacked over layers, fused, and refreshed in place."""
+"""The engine's own copy of a model's weights: by role, joined, and refreshed in place."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from fastrl.models.architecture import NORMS, PROJECTIONS, Architecture
 from fastrl.models.loading import Model
-from fastrl.ops import _checks as check
+from fastrl.models.spec import EMBEDDING, FINAL_NORM, HEAD, DecoderSpec
+from fastrl.models.working import LayerWeights, Projection
+from fastrl.ops import checks as check
+from fastrl.ops.rounding import narrow
 
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+Role = tuple[int | None, str]  # a layer, or None for the whole model, and a role in it
+Shapes = Mapping[Role, tuple[int, ...]]
+LINEAR = ("qkv", "output", "gate_up", "down", "router", "shared_gate", "experts_gate_up", "experts_down")
+MATRICES = (*LINEAR, "embedding", "head")
 
 
 class WeightNames:
@@ -45,66 +51,108 @@ class WeightNames:
         return result
 
 
-class Stack(Protocol):
-    """One tensor for each layer, in whatever layout its kernels want."""
+class Place(Protocol):
+    """Holds one role's tensor, in whatever layout its kernels want."""
 
-    def write(self, layer: int, tensor: Tensor) -> None: ...
+    dtype: torch.dtype  # that `write` takes without rounding it again
 
-    def read(self, layer: int) -> Tensor: ...
+    def write(self, tensor: Tensor) -> None: ...
+
+    def read(self) -> Tensor: ...
 
 
-class DenseStack:
-    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
-        self.data = torch.empty(shape, dtype=dtype, device=device)
+class Plain:
+    def __init__(self, data: Tensor) -> None:
+        self.data, self.dtype = data, data.dtype
 
-    def write(self, layer: int, tensor: Tensor) -> None:
-        self.data[layer] = tensor
+    def write(self, tensor: Tensor) -> None:
+        self.data.copy_(tensor)
 
-    def read(self, layer: int) -> Tensor:
-        return self.data[layer]
+    def read(self) -> Tensor:
+        return self.data
 
 
 class Weights:
-    """`stacks` has the keys of PROJECTIONS and NORMS that the model has, with "_bias" for biases, and
-    "embedding", "head" and "final_norm". `allocate(key, shape)` makes each."""
+    """`places` has the roles of `DecoderSpec.names` that the model has, and "embedding", "head" and
+    "final_norm". Each holds the `canonical` form of its parameters, and `allocate` makes them all."""
 
     def __init__(
         self,
-        architecture: Architecture,
+        spec: DecoderSpec,
         shapes: Mapping[str, torch.Size],
-        allocate: Callable[[str, tuple[int, ...]], Stack],
+        allocate: Callable[[Shapes], dict[Role, Place]],
     ) -> None:
-        layers = [f"model.layers.{i}" for i in range(len(architecture.windows))]
-        sources = {"embedding": [[EMBEDDING]], "final_norm": [["model.norm.weight"]]}
-        if not architecture.tied:
-            sources["head"] = [[HEAD]]
-        for key, paths in PROJECTIONS.items():
-            sources[key] = [[f"{layer}.{path}.weight" for path in paths] for layer in layers]
-            sources[f"{key}_bias"] = [[f"{layer}.{path}.bias" for path in paths] for layer in layers]
-        for key, path in NORMS.items():
-            sources[key] = [[f"{layer}.{path}.weight"] for layer in layers]
-        self._sources = {key: names for key, names in sources.items() if names[0][0] in shapes}
-        self._shapes = shapes
-        self.stacks = {
-            key: allocate(
-                key, (len(names), sum(shapes[name][0] for name in names[0]), *shapes[names[0][0]][1:])
-            )
-            for key, names in self._sources.items()
+        sources: dict[Role, tuple[str, ...]] = {
+            (None, "embedding"): (EMBEDDING,),
+            (None, "final_norm"): (FINAL_NORM,),
         }
-        self.stacks.setdefault("head", self.stacks["embedding"])
+        if not spec.tied:
+            sources[None, "head"] = (HEAD,)
+        for index in range(len(spec.layers)):
+            sources |= {(index, role): names for role, names in spec.names(index).items()}
+        self.spec, self._shapes = spec, shapes
+        self._sources = {role: names for role, names in sources.items() if any(n in shapes for n in names)}
+        self.places = allocate({role: self._shape(role) for role in self._sources})
+        self.places.setdefault((None, "head"), self.places[None, "embedding"])
+
+    def _canonical(self, role: Role, tensor: Tensor) -> Tensor:
+        return self.spec.canonical(role[1], tensor, role[0] or 0)
+
+    def _shape(self, role: Role) -> tuple[int, ...]:
+        shapes = [self._shapes[name] for name in self._sources[role]]
+        joined = torch.empty(sum(shape[0] for shape in shapes), *shapes[0][1:], device="meta")
+        return tuple(self._canonical(role, joined).shape)
+
+    @classmethod
+    def dense(
+        cls, spec: DecoderSpec, shapes: Mapping[str, torch.Size], dtype: torch.dtype, device: torch.device
+    ) -> "Weights":
+        """Plain tensors, which the properties below offer in the form of `WorkingWeights`."""
+
+        def place(role: str, shape: tuple[int, ...]) -> Place:
+            own = dtype if role.removesuffix("_bias") in MATRICES else torch.float32
+            return Plain(torch.empty(shape, dtype=own, device=device))
+
+        return cls(spec, shapes, lambda wanted: {role: place(role[1], wanted[role]) for role in wanted})
+
+    @property
+    def embedding(self) -> Tensor:
+        return self.places[None, "embedding"].read()
+
+    @property
+    def head(self) -> Tensor:
+        return self.places[None, "head"].read()
+
+    @property
+    def final_norm(self) -> Tensor:
+        return self.places[None, "final_norm"].read()
+
+    def of_layer(self, index: int | None) -> dict[str, Any]:
+        return {role: place for (layer, role), place in self.places.items() if layer == index}
+
+    @functools.cached_property
+    def layers(self) -> list[LayerWeights]:
+        def layer(index: int) -> LayerWeights:
+            own = {role: place.read() for role, place in self.of_layer(index).items()}
+            for role in own.keys() & LINEAR:
+                own[role] = Projection(own[role], own.pop(f"{role}_bias", None), None, None)
+            return LayerWeights(**own)
+
+        return [layer(index) for index in range(len(self.spec.layers))]
 
     @torch.no_grad()
-    def load(self, tensors: Mapping[str, Tensor]) -> None:
-        """Copies in those that are given, and keeps the rest."""
-        for key, layers in self._sources.items():
-            stack = self.stacks[key]
-            for layer, names in enumerate(layers):
-                parts = [tensors[name] for name in names if name in tensors]
-                if 0 < len(parts) < len(names):
-                    current = stack.read(layer).split([self._shapes[name][0] for name in names])
-                    parts = [tensors.get(name, old).to(old) for name, old in zip(names, current, strict=True)]
-                if parts:
-                    stack.write(layer, _join(parts))
+    def load(self, tensors: Mapping[str, Tensor], consume: bool = False) -> None:
+        """Copies in those that are given, and keeps the rest. With `consume`, each is emptied once read."""
+        for role, names in self._sources.items():
+            place = self.places[role]
+            parts = {name: narrow(tensors[name], name, place.dtype) for name in names if name in tensors}
+            if 0 < len(parts) < len(names):
+                current = place.read().split([self._shapes[name][0] for name in names])
+                parts = {name: parts.get(name, old) for name, old in zip(names, current, strict=True)}
+            if parts:
+                place.write(self._canonical(role, _join(list(parts.values()))))
+            for name in names if consume else ():
+                tensors[name].data = tensors[name].new_empty(0)
 
 
 def _join(parts: list[Tensor]) -> Tensor:

@@ -1,11 +1,8 @@
-"""What an environment and a transform are."""
+"""What passes between an environment and its transforms, and what a transform is."""
 
 from __future__ import annotations
 
-import functools
-import operator
-import random
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fastrl.types import Message
@@ -21,7 +18,10 @@ Outcome = tuple[Observation, float | None, bool, bool, Info]
 
 
 class Context(str):
-    """An observation that is the whole context, formatted already: no chat template is applied to it."""
+    """An observation that is the whole context, formatted already: no chat template is applied to it.
+
+    Such an environment takes rewards and a turn limit, but no system prompt, tools, partner or rewriter.
+    """
 
 
 class Step(NamedTuple):
@@ -41,45 +41,6 @@ class Step(NamedTuple):
         """With more reward, and more entries in `info["metrics"]`. An unscored turn stays unscored."""
         info = {**self.info, "metrics": {**self.info.get("metrics", {}), **metrics}} if metrics else self.info
         return self._replace(reward=None if self.reward is None else self.reward + reward, info=info)
-
-
-class Env:
-    """A text environment. A subclass writes `reset` and `step`, plain or async, and draws from `self.random`.
-
-    An observation is the next user message, a list of messages to append, or a `Context`.
-    """
-
-    inline = False  # True promises that it never waits or hangs, so it needs no thread and no timeout
-
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        if "reset" in vars(cls):
-            cls.reset = _seeding(cls.reset)  # type: ignore[method-assign]
-
-    @functools.cached_property
-    def random(self) -> random.Random:
-        """This environment's own generator. `reset(seed)` seeds it, before its first line runs."""
-        return random.Random()
-
-    def reset(self, seed: int | None = None) -> tuple[Observation, Info]:
-        """Start an episode: (observation, info)."""
-        raise NotImplementedError(f"{type(self).__name__} has no reset(seed)")
-
-    def step(self, action: str) -> Outcome | Step:
-        """Take the policy's text: (observation, reward, terminated, truncated, info)."""
-        raise NotImplementedError(f"{type(self).__name__} has no step(action)")
-
-    def demonstrate(self) -> str:
-        """What a scripted player would do now, for a supervised warm-up."""
-        raise NotImplementedError(f"{type(self).__name__} has no demonstrate()")
-
-    def close(self) -> None:
-        """Release whatever the environment holds."""
-
-    def append_transform(self, transform: Transform) -> ChatEnv:
-        from fastrl.envs.chat_env import ChatEnv
-
-        return ChatEnv(self).append_transform(transform)
 
 
 class Transform:
@@ -116,12 +77,6 @@ class Transform:
         """Release whatever the transform holds."""
 
 
-def seed_generator(env: Any, seed: int | None) -> None:
-    """Without a seed the stream goes on, as in Gym."""
-    if seed is not None and isinstance(getattr(env, "random", None), random.Random):
-        env.random.seed(operator.index(seed))
-
-
 def check_count(name: str, value: Any, least: int = 1, most: int | None = None) -> int:
     if not isinstance(value, int) or isinstance(value, bool) or value < least or (most and value > most):
         span = f"from {least} to {most}" if most else f"of at least {least}"
@@ -139,13 +94,3 @@ def check_flag(name: str, value: Any) -> bool:
     if value not in (True, False):  # the text "false" would count as true
         raise ValueError(f"{name} must be true or false, not {value!r}")
     return bool(value)
-
-
-def _seeding(reset: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(reset)
-    def seeded(self: Env, *args: Any, **kwargs: Any) -> Any:
-        if type(self).reset is seeded:  # super().reset(seed) must not rewind the stream
-            seed_generator(self, args[0] if args else kwargs.get("seed"))
-        return reset(self, *args, **kwargs)
-
-    return seeded

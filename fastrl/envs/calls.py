@@ -5,27 +5,27 @@ import inspect
 import math
 import numbers
 from collections.abc import Callable, Mapping
-from concurrent.futures import wait
 from typing import Any
 
 from fastrl.envs.base import Context, Info, Observation, Step
 from fastrl.rewards.scoring import MAX_REWARD
-from fastrl.user_code.calling import Caller
+from fastrl.user_code.calling import Caller, attempt
+from fastrl.user_code.outages import retrying
 
-_CALLER = Caller()  # one event loop for every episode, so that async environments can share a client
+# One event loop for every episode, so that async environments can share a client.
+_CALLER = Caller("fastrl-env")
 
 
 def awaited(result: Any) -> Any:
     """What a plain or an async call came to."""
     if not inspect.isawaitable(result):
         return result
-    future = _CALLER.resume(result)
-    try:
-        while not wait([future], 0.25).done:  # a call that ran out of time can be stopped only between waits
-            pass
-        return future.result()
-    finally:
-        future.cancel()
+    return _CALLER.start("an environment", lambda: result, inline=True).wait().result()
+
+
+def asked(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """What a function that may use a service returns, plain or async. During an outage it is called again."""
+    return retrying(lambda: attempt(lambda: awaited(function(*args, **kwargs)))).result()
 
 
 def accepts(function: Callable[..., Any], name: str) -> bool:

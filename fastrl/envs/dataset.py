@@ -1,14 +1,15 @@
 """One question from a data set, one answer."""
 
 import functools
-import os
 import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from fastrl.envs.base import Env, Info, Observation, Step
-from fastrl.envs.data.problems import read_problems
+from fastrl.data.inline import Data, as_data
+from fastrl.data.problems import read_problems
+from fastrl.envs.base import Info, Observation, Step
+from fastrl.envs.chat_env import Env
 from fastrl.rewards.loading import load_reward
 from fastrl.rewards.scoring import Scorer
 from fastrl.types import Problem
@@ -24,7 +25,7 @@ class Dataset(Env):
 
     def __init__(
         self,
-        data: str | os.PathLike[str] | None = None,
+        data: Data | None = None,
         reward: str | Callable[..., Any] = "math",
         prompt_column: str | None = None,
         answer_column: str | None = None,
@@ -34,9 +35,10 @@ class Dataset(Env):
         with _LOADING:
             self.scorer = _scorer(reward)
             if data is not None:
-                path = Path(data).expanduser().absolute()
-                version = (path.stat().st_mtime_ns, path.stat().st_size) if path.exists() else None
-                self.problems = _read(path, version, prompt_column, answer_column)
+                data = as_data(data)
+                path = Path(data).absolute()
+                version = (path, path.stat().st_mtime_ns, path.stat().st_size) if path.exists() else None
+                self.problems = _read(data, version, prompt_column, answer_column)
 
     def reset(self, seed: int | None = None, problem: Problem | None = None) -> tuple[Observation, Info]:
         self.problem = problem or self._draw()
@@ -62,8 +64,8 @@ class Dataset(Env):
 
 
 @functools.lru_cache(maxsize=4)
-def _read(path: Path, version: object, prompt_column: str | None, answer_column: str | None) -> list[Problem]:
-    return read_problems(path, prompt_column=prompt_column, answer_column=answer_column)
+def _read(data: str, version: object, prompt_column: str | None, answer_column: str | None) -> list[Problem]:
+    return read_problems(data, prompt_column=prompt_column, answer_column=answer_column)
 
 
 @functools.lru_cache(maxsize=16)

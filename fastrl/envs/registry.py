@@ -4,36 +4,31 @@ import difflib
 import functools
 import inspect
 import os
-from collections.abc import Callable
+import pkgutil
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from fastrl.envs.adapters.gem import Gem
 from fastrl.envs.adapters.reasoning_gym import ReasoningGym
-from fastrl.envs.base import Env
-from fastrl.envs.chat_env import ChatEnv
+from fastrl.envs.chat_env import ChatEnv, Env
 from fastrl.envs.dataset import Dataset
-from fastrl.envs.games.digits import Digits
-from fastrl.envs.games.guess_number import GuessNumber
-from fastrl.envs.games.mastermind import Mastermind
-from fastrl.envs.games.median import Median
-from fastrl.envs.games.menu import Menu
-from fastrl.envs.games.nim import Nim
-from fastrl.envs.games.teacher import Teacher
-from fastrl.envs.math_tools import math_tools
+from fastrl.envs.transforms.limits import TurnLimit
+from fastrl.envs.transforms.tool_use import Tools
 from fastrl.user_code.importing import import_object, is_import_path
 
 Factory = Callable[..., Any]
 
-_BUILT_IN: dict[str, Factory] = {
+_BUILT_IN: dict[str, Factory | str] = {  # the demos build on this package, so they are imported on use
     "dataset": Dataset,
-    "math-tools": math_tools,
-    "digits": Digits,
-    "guess-number": GuessNumber,
-    "mastermind": Mastermind,
-    "median": Median,
-    "menu": Menu,
-    "nim": Nim,
-    "teacher": Teacher,
+    "math-tools": "fastrl.demos.math_tools:math_tools",
+    "digits": "fastrl.demos.digits:Digits",
+    "guess-number": "fastrl.demos.guess_number:GuessNumber",
+    "mastermind": "fastrl.demos.mastermind:Mastermind",
+    "median": "fastrl.demos.median:Median",
+    "menu": "fastrl.demos.menu:Menu",
+    "nim": "fastrl.demos.nim:Nim",
+    "teacher": "fastrl.demos.teacher:Teacher",
+    "two-hop": "fastrl.demos.two_hop:two_hop",
 }
 _ADAPTERS: dict[str, Factory] = {"gem": Gem, "reasoning-gym": ReasoningGym}
 _registered = dict(_BUILT_IN)
@@ -59,6 +54,8 @@ def make(name: str, /, **options: Any) -> Env:
     if package in _ADAPTERS and inner:
         return _ADAPTERS[package](inner, **options)
     factory = _registered.get(name) or _imported(name, os.getcwd())
+    if isinstance(factory, str):
+        factory = pkgutil.resolve_name(factory)
     try:
         env = factory(**options)
     except TypeError as error:
@@ -73,6 +70,13 @@ def make(name: str, /, **options: Any) -> Env:
         return env if isinstance(env, Env) else ChatEnv(env)
     except TypeError as error:
         raise ValueError(f"environment {name!r}: {error}") from error
+
+
+def conversation(bare: Factory, system_prompt: str | None, max_turns: int, tools: Sequence[str]) -> ChatEnv:
+    """A new environment as a run plays it."""
+    # As a transform, the limit lets a reward for the end of the episode be paid.
+    env = ChatEnv(bare(), system_prompt).append_transform(TurnLimit(max_turns))
+    return env.append_transform(Tools(*tools)) if tools else env
 
 
 @functools.cache

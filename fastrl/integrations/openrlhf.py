@@ -1,12 +1,21 @@
 """OpenRLHF's functions on fastrl's kernels. `patch()` puts them in the place of its own."""
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
 
 from fastrl import ops
-from fastrl.integrations._peers import Patch, require
+from fastrl.integrations._peers import (
+    Namespace,
+    Patch,
+    agrees,
+    compare,
+    device_for_logits,
+    examples,
+    installed,
+)
 
 __all__ = ["get_advantages_and_returns", "log_probs_from_logits", "patch", "unpatch"]
 
@@ -16,14 +25,18 @@ _undo = contextlib.ExitStack()
 
 def patch() -> None:
     """Makes OpenRLHF use this module's functions, in this process."""
-    require("openrlhf")
+    installed("openrlhf")
     from openrlhf.models import utils
     from openrlhf.trainer.ppo_utils.experience_maker import RemoteExperienceMaker as Maker
 
-    _patch.apply(utils, [log_probs_from_logits])
+    def check() -> None:
+        compare(_as_method, Maker.get_advantages_and_returns, _gae_calls())
+
+    _patch.apply(utils, {log_probs_from_logits: _logits})
     _undo.callback(_patch.undo)
-    _undo.callback(setattr, Maker, "get_advantages_and_returns", Maker.get_advantages_and_returns)
-    Maker.get_advantages_and_returns = _as_method
+    if agrees("openrlhf", "get_advantages_and_returns", check):
+        _undo.callback(setattr, Maker, "get_advantages_and_returns", Maker.get_advantages_and_returns)
+        Maker.get_advantages_and_returns = _as_method
 
 
 def unpatch() -> None:
@@ -49,3 +62,14 @@ def _as_method(
     self: Any, values: Tensor, rewards: Tensor, action_mask: Tensor | None, gamma: float, lambd: float
 ) -> tuple[Tensor, Tensor]:
     return get_advantages_and_returns(values, rewards, action_mask, gamma, lambd)
+
+
+def _logits() -> Iterator[Namespace]:
+    logits, other = (x.to(device_for_logits()) for x in examples(2, 3, 7, count=2))
+    yield {"logits": logits, "labels": other.argmax(2), "temperature": 0.7}
+
+
+def _gae_calls() -> Iterator[Namespace]:
+    rewards, values, mask = examples(6, 9, count=3)
+    settings = {"action_mask": mask > -0.5, "gamma": 0.9, "lambd": 0.8}
+    yield {"self": None, "values": values, "rewards": rewards} | settings

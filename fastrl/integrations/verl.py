@@ -1,13 +1,15 @@
 """verl's functions on fastrl's kernels. `patch()` puts them in the place of its own."""
 
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fastrl import ops
 from fastrl.integrations._entropy import entropy
-from fastrl.integrations._peers import Patch, require
+from fastrl.integrations._peers import Namespace, Patch, device_for_logits, examples, installed
 
 __all__ = [
     "compute_gae_advantage_return",
@@ -31,14 +33,18 @@ _patch = Patch("verl")
 
 def patch() -> None:
     """Makes verl use this module's functions, in this process. Call it before building the workers."""
-    require("verl")
+    installed("verl")
     from verl.trainer.ppo import core_algos
     from verl.utils import torch_functional
 
-    _patch.apply(torch_functional, [logprobs_from_logits, entropy_from_logits])
+    _patch.apply(torch_functional, {logprobs_from_logits: _labelled_logits, entropy_from_logits: _logits})
     _patch.apply(
         core_algos,
-        [compute_gae_advantage_return, compute_grpo_outcome_advantage, compute_policy_loss_vanilla],
+        {
+            compute_gae_advantage_return: _gae_calls,
+            compute_grpo_outcome_advantage: _grpo_calls,
+            compute_policy_loss_vanilla: _loss_calls,
+        },
         core_algos.ADV_ESTIMATOR_REGISTRY,
         core_algos.POLICY_LOSS_REGISTRY,
     )
@@ -162,3 +168,38 @@ def _aggregation(
         raise ValueError(f"with dp_size {dp_size}, {mode} needs {needed} in config.global_batch_info")
     horizon = (loss_scale_factor or width) if mode == "seq-mean-token-sum-norm" else 1
     return _REDUCTIONS[mode], normalizer, dp_size / horizon
+
+
+def _logits() -> Iterator[Namespace]:
+    yield {"logits": examples(2, 3, 7, count=1)[0]}
+
+
+def _labelled_logits() -> Iterator[Namespace]:
+    logits, other = (x.to(device_for_logits()) for x in examples(2, 3, 7, count=2))
+    yield {"logits": logits, "labels": other.argmax(2)}
+
+
+def _gae_calls() -> Iterator[Namespace]:
+    rewards, values, mask = examples(6, 9, count=3)
+    settings = {"response_mask": (mask > -0.5).long(), "gamma": 0.9, "lam": 0.8}
+    yield {"token_level_rewards": rewards, "values": values} | settings
+
+
+def _grpo_calls() -> Iterator[Namespace]:
+    rewards, mask = examples(6, 9, count=2)
+    inputs = {"token_level_rewards": rewards, "response_mask": (mask > -0.5).long()}
+    for normalized in (True, False):
+        yield inputs | {"index": np.array([*"aabbbc"], object), "norm_adv_by_std_in_grpo": normalized}
+
+
+def _loss_calls() -> Iterator[Namespace]:
+    from verl.workers.config import ActorConfig
+
+    old, logp, advantages, mask, weights = examples(6, 9, count=5)
+    inputs = {"old_log_prob": old, "log_prob": logp, "advantages": advantages, "response_mask": mask > -0.5}
+    sharded = {"dp_size": 2, "batch_num_tokens": 99, "global_batch_size": 12}
+    for info, given in [({}, None), (sharded, weights.abs())]:
+        settings = {"clip_ratio_high": 0.3, "global_batch_info": info}
+        config = ActorConfig(strategy="fsdp", rollout_n=1, ppo_micro_batch_size_per_gpu=1, **settings)
+        for mode in _REDUCTIONS:
+            yield inputs | {"loss_agg_mode": mode, "config": config, "rollout_is_weights": given}

@@ -1,7 +1,6 @@
-"""The output layer on a CPU, for a weight that already has a gradient to add to.
+"""The output layer on a CPU. With `into_grad` it adds the weight's gradient straight to `weight.grad`.
 
-Autograd would first need the new gradient as a matrix of its own: the largest block of the backward pass.
-Adding to `weight.grad` directly bypasses that weight's hooks, so this suits only a caller that has none.
+Logits that the engine has kept are read and not computed, which leaves two of the layer's four products.
 """
 
 from typing import Any
@@ -9,39 +8,78 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastrl.ops import _linear_logprobs, backends
+from fastrl.models.kept import ABSENT, Recall
+from fastrl.ops import backends
+from fastrl.ops.products import product
 
-SLICE = 1 << 21  # floats of the gradient at a time
+SLICE = 1 << 20  # logits at a time
+_BLOCK = 384  # classes that the product takes at a time on each thread
 
 
-def logprobs_into_grad(hidden: Tensor, weight: Tensor, tokens: Tensor, temperature: float) -> Tensor:
-    return _Head.apply(hidden, weight, tokens.contiguous(), 1 / temperature)
-
-
-class _Head(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, tokens: Tensor, scale: float) -> Tensor:
-        logp, entropy, stats = _linear_logprobs._forward(
-            hidden, weight, None, tokens, scale, 0.0, False, "cpu"
-        )
-        ctx.save_for_backward(hidden, weight, tokens, entropy, stats)
-        ctx.total, ctx.scale = weight.grad, scale
-        return logp
+class CpuHead(torch.autograd.Function):
+    """Returns log-probs and entropies. `dtype` is that of the products."""
 
     @staticmethod
-    def backward(ctx: Any, grad_logp: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, tokens, entropy, stats = ctx.saved_tensors
-        run, grad_logp = backends.kernels("cpu").linear_logprobs_backward, grad_logp.contiguous()
-        # The kernel splits classes between threads in tiles of 384.
-        tile = 384 * torch.get_num_threads()
-        classes = max(1, SLICE // weight.shape[1] // tile) * tile
-        grad_hidden, of_hidden = hidden.new_zeros(hidden.shape), hidden.new_empty(hidden.shape)
-        of_weight = hidden.new_empty(min(classes, len(weight)), weight.shape[1])
-        for first in range(0, len(weight), classes):
-            part = weight[first : first + classes]
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, working: Tensor, tokens: Tensor, *settings: Any
+    ) -> Any:
+        scale, cap, with_entropy, dtype, _, recall = ctx.settings = settings
+        kernels, hidden, ctx.weight = backends.kernels("cpu"), hidden.to(dtype), weight
+        places = torch.full_like(tokens, ABSENT) if recall is None else recall.logit_rows
+
+        def blank(rows: Tensor) -> list[Tensor]:
+            return [rows.new_empty(len(rows), *n, dtype=torch.float32) for n in ((), (), (2,))]
+
+        logp, entropy, stats = results = blank(tokens)
+        skipping = tokens.masked_fill(places != ABSENT, -100)
+        kernels.linear_logprobs_forward(hidden, working, None, skipping, *results, scale, cap, with_entropy)
+        step = max(4 * torch.get_num_threads(), SLICE // len(working))
+        for rows in filter(len, _where(places != ABSENT).split(step)):
+            logits, part = recall.logits(places[rows])[None], blank(rows)
+            kernels.logprobs_forward(logits, tokens[rows], *part, scale, cap, with_entropy)
+            logp[rows], entropy[rows], stats[rows] = part
+        ctx.save_for_backward(working, hidden, tokens, places, entropy, stats)
+        return logp, entropy
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad_logp: Tensor, grad_entropy: Tensor) -> tuple[Tensor | None, ...]:
+        working, *by_target = ctx.saved_tensors
+        (scale, cap, with_entropy, dtype, into_grad, recall), weight = ctx.settings, ctx.weight
+        kernels, live = backends.kernels("cpu"), _where((grad_logp != 0) | (grad_entropy != 0))
+        hidden, tokens, places, *per_row = (x[live] for x in (*by_target, grad_logp, grad_entropy))
+        per_row[-1] = per_row[-1] if with_entropy else None
+        of_live = hidden.new_zeros(hidden.shape, dtype=torch.float32)
+        learns, earlier = ctx.needs_input_grad[1], weight.grad if into_grad else None
+        of_weight = torch.empty_like(weight) if learns and earlier is None else earlier
+
+        step = _BLOCK * max(torch.get_num_threads(), SLICE // max(1, len(live)) // _BLOCK)
+        for first in range(0, len(working), step):
+            classes = slice(first, first + step)
+            grad = _logits(hidden, working, classes, places, recall)
             local = (tokens - first).clamp(min=-1)  # so that none becomes -100, which skips a row
-            grads = (of_hidden, of_weight[: len(part)], None)
-            run(hidden, part, None, local, entropy, stats, grad_logp, None, *grads, ctx.scale, 0.0)
-            grad_hidden += of_hidden
-            ctx.total[first : first + classes] += of_weight[: len(part)]
-        return grad_hidden, None, None, None
+            kernels.logprobs_backward(grad[None], local, *per_row, grad, scale, cap)
+            grad = grad.to(dtype)
+            product(grad, working[classes], torch.float32, of_live)
+            if learns and of_weight is not None:
+                kernels.matmul(
+                    grad.T, hidden, None if earlier is None else earlier[classes], of_weight[classes]
+                )
+        if learns and into_grad:
+            weight.grad = of_weight
+        of_hidden = of_live.new_zeros(by_target[0].shape).index_copy_(0, live, of_live)
+        return of_hidden, None if into_grad else of_weight, *[None] * 8
+
+
+def _logits(hidden: Tensor, working: Tensor, classes: slice, places: Tensor, recall: Recall | None) -> Tensor:
+    missing = _where(places == ABSENT)
+    if recall is None or len(missing) == len(places):
+        return product(hidden, working[classes].T, torch.float32)
+    logits = recall.logits(places.masked_fill(places == ABSENT, places.max()), classes)
+    if len(missing):
+        logits[missing] = product(hidden[missing], working[classes].T, torch.float32)
+    return logits
+
+
+def _where(chosen: Tensor) -> Tensor:
+    return chosen.nonzero()[:, 0]

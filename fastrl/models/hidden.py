@@ -1,28 +1,62 @@
 """A model's last hidden states at the targets of a packed batch."""
 
-import functools
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
 
-from fastrl.models.architecture import Architecture, why_not_native
-from fastrl.models.cpu_layer import cpu_layer, frugal_cpu_layer
-from fastrl.models.layer import Tree, portable_layer
+from fastrl.models.blocks.work import Pass
+from fastrl.models.ends import embed
+from fastrl.models.families import describe, why_not_native
+from fastrl.models.kept import Recall
+from fastrl.models.layer import fused_layer
 from fastrl.models.loading import Model
-from fastrl.ops import _checks as check
-from fastrl.reference.layers import rms_norm
+from fastrl.models.routing import Routing
+from fastrl.models.rows import as_rows, round_without_bias
+from fastrl.models.spec import EMBEDDING, DecoderSpec
+from fastrl.models.trunk import Trunk
+from fastrl.models.working import WorkingWeights, wide
+from fastrl.ops import checks as check
+from fastrl.ops.products import without_autocast
+from fastrl.ops.rounding import narrow
 from fastrl.types import PackedBatch
 
 
-def packed_hidden(model: Model, batch: PackedBatch) -> Tensor:
+def packed_hidden(model: Model, batch: PackedBatch, into_grad: bool = False) -> Tensor:
     """[targets, width]: what the output layer reads. Differentiable; `laid_out` sorts it by episode."""
+    if is_native(model):
+        spec = spec_of(model)
+        return native_hidden(model, spec, batch, Routing(spec, None, replay=False), into_grad)[0]
     check.token_ids(batch.tokens, len(model.get_input_embeddings().weight))
-    if not why_not_native(model):
-        return _natively(model, batch)
+    round_without_bias(model)
     inputs, index = as_rows(batch)
     return take(model.base_model(**inputs).last_hidden_state.flatten(0, 1), index)
+
+
+def is_native(model: Model) -> bool:
+    return bool(WorkingWeights.of(model)) or not why_not_native(model)
+
+
+def spec_of(model: Model) -> DecoderSpec:
+    working = WorkingWeights.of(model)
+    return working.spec if working else describe(model)
+
+
+def product_dtype(model: Model) -> torch.dtype:
+    """That of the model's working weights, or else autocast's, or else the model's own."""
+    if working := WorkingWeights.of(model):
+        return working.dtype
+    table = model.get_input_embeddings().weight
+    kind = table.device.type
+    if (
+        table.dtype != torch.float64
+        and torch.amp.is_autocast_available(kind)
+        and torch.is_autocast_enabled(kind)
+    ):
+        return torch.get_autocast_dtype(kind)
+    return table.dtype
 
 
 def laid_out(values: Tensor, batch: PackedBatch) -> Tensor:
@@ -35,45 +69,41 @@ def take(source: Tensor, index: Tensor) -> Tensor:
     return source.index_select(0, index.flatten()).unflatten(0, index.shape)
 
 
-def runs_fused(weight: Tensor) -> bool:
-    return weight.is_cpu and weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+def native_hidden(
+    model: Model,
+    spec: DecoderSpec,
+    batch: PackedBatch,
+    routing: Routing,
+    into_grad: bool,
+    recall: Recall | None = None,
+    trunk: Trunk | None = None,
+) -> tuple[Tensor, list[Tensor]]:
+    """`packed_hidden` of a native model. Also each router's logits, [tokens, experts]."""
+    check.token_ids(batch.tokens, len(model.get_input_embeddings().weight))
+    body, working, dtype = model.model, WorkingWeights.of(model), product_dtype(model)
+    with without_autocast(batch.tokens.device):
+        if working:
+            working.catch_up()
+        table = working.embedding if working else narrow(body.embed_tokens.weight, EMBEDDING, dtype)
+        run = Pass(spec, batch, dtype, working, into_grad, routing, recall, trunk)
+        x = embed(batch.tokens, body.embed_tokens, table, into_grad)
+        x = x if spec.embedding_scale == 1 else x * spec.embedding_scale
+        delta: Any = None
+        router_logits = []
+        for index, layer in enumerate(body.layers):
+            x, delta, logits = _with_weights(
+                layer, fused_layer, x, delta, layer, index, run, _recomputes(layer, index, batch)
+            )
+            if logits is not None:
+                router_logits.append(logits)
+        last, gain = take(x + delta, batch.target_rows), spec.canonical("final_norm", body.norm.weight)
+        return functional.rms_norm(last, last.shape[1:], gain.to(wide(dtype)), spec.eps), router_logits
 
 
-def _natively(model: Model, batch: PackedBatch) -> Tensor:
-    shape, body, fused = Architecture.of(model), model.model, runs_fused(model.lm_head.weight)
-    tree = Tree(batch.positions, batch.subtree_end, shape.rotation(batch.positions))
-    # A tied matrix gets a dense gradient from the output layer anyway; a second one would only cost memory.
-    table = body.embed_tokens
-    x = functional.embedding(batch.tokens, table.weight, table.padding_idx, sparse=shape.tied and fused)
-    for layer, window in zip(body.layers, shape.windows, strict=True):
-        run = cpu_layer if fused else portable_layer
-        if layer.gradient_checkpointing and torch.is_grad_enabled():
-            run = functools.partial(checkpoint, frugal_cpu_layer if fused else run, use_reentrant=False)
-        if hasattr(layer, "with_weights"):  # it is sharded, and has them whole only within this call
-            run = functools.partial(layer.with_weights, run)
-        x = run(x, layer, shape, tree, window)
-    return rms_norm(take(x, batch.target_rows), body.norm.weight, shape.eps)
+def _recomputes(layer: Any, index: int, batch: PackedBatch) -> bool:
+    return layer.gradient_checkpointing or index < batch.recomputed_layers
 
 
-def as_rows(batch: PackedBatch) -> tuple[dict[str, Tensor | bool], Tensor]:
-    """For any causal model: a right-padded row for each path from a root to a leaf.
-
-    Returns the model's arguments, and where the targets' hidden states are among all rows end to end.
-    """
-    paths: list[list[int]] = []
-    line_of_row = []
-    for row, position in enumerate(batch.positions.tolist()):
-        if not paths or position < len(paths[-1]):
-            paths.append(paths[-1][:position] if paths else [])
-        paths[-1].append(row)
-        line_of_row.append(len(paths) - 1)
-    width, device = max(map(len, paths)), batch.tokens.device
-    rows = torch.tensor([path + [-1] * (width - len(path)) for path in paths], device=device)
-    lines = torch.tensor(line_of_row, device=device)[batch.target_rows]
-    index = lines * width + batch.positions[batch.target_rows]
-    # No token sees the padding after it. Masked, it could leave a sliding window with no keys, and so NaN.
-    return {
-        "input_ids": batch.tokens[rows],
-        "attention_mask": torch.ones_like(rows),
-        "use_cache": False,
-    }, index
+def _with_weights(layer: Any, run: Callable[..., Any], *args: Any) -> Any:
+    """A sharded layer has its weights whole only within its own `with_weights`."""
+    return layer.with_weights(run, *args) if hasattr(layer, "with_weights") else run(*args)

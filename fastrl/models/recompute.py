@@ -4,7 +4,7 @@ import functools
 
 from torch.utils.checkpoint import checkpoint
 
-from fastrl.models.architecture import why_not_native
+from fastrl.models.families import why_not_native
 from fastrl.models.loading import Model
 
 

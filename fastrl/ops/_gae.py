@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastrl.ops import _checks as check
 from fastrl.ops import backends
+from fastrl.ops import checks as check
 from fastrl.ops._library import define
 from fastrl.ops._operands import as_flags, as_floats
 from fastrl.reference import gae as reference
@@ -27,6 +27,11 @@ def gae(
 
     Masked steps are skipped and give 0. `dones` marks the last step of an episode. `bootstrap[B]` is the
     value after the last unmasked step.
+
+        A[t] = r[t] - V[t] + gamma * (V[n] + lam * A[n])    # n is the next unmasked step
+
+    Rewards and `dones` at masked steps are ignored, so put both on a turn's last action. For a truncated
+    episode that is packed before another, add gamma times its next value to its last reward.
     """
     check.matrix("rewards", rewards, "[B, T]", check.NUMBERS)
     check.tensor("values", values, check.FLOATS, rewards.shape, beside=rewards)

@@ -36,7 +36,8 @@ def define(
         traced = torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack()
         if traced or type(args[0]) not in _PLAIN:
             return op(*args)
-        return eager(*args)
+        # Kernels read memory, where a lazily negated view still has the opposite sign.
+        return eager(*[x.resolve_neg() if isinstance(x, Tensor) else x for x in args])
 
     return call
 

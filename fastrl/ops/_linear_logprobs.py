@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from fastrl.ops import _buffers, backends
-from fastrl.ops import _checks as check
+from fastrl.ops import backends, buffers
+from fastrl.ops import checks as check
 from fastrl.ops._library import define
-from fastrl.ops._logprobs import inverse_temperature
 from fastrl.reference import logprobs as reference
 
 _REFERENCE_TILE = 1 << 24  # logits
@@ -69,7 +68,7 @@ def _score(
     check.tensor("tokens", tokens, check.INTEGERS, hidden.shape[:-1], beside=weight)
     if bias is not None:
         check.tensor("bias", bias, check.FLOATS, (vocab,), beside=weight)
-    coldness = inverse_temperature(temperature)
+    coldness = check.inverse_temperature(temperature)
     scale = coldness * check.number("logit_scale", logit_scale, 0, 1e6, above=True)
     cap = 0.0 if softcap is None else coldness * check.number("softcap", softcap, 0, 1e6, above=True)
 
@@ -117,7 +116,7 @@ def _forward(
 def _gradient_buffers(hidden: Tensor, weight: Tensor, needed: list[bool]) -> tuple[Tensor, Tensor, Tensor]:
     shapes = (hidden.shape, weight.shape, weight.shape[:1])
     a, b, c = (
-        _buffers.empty(hidden, shape if wanted else (0,), torch.float32)
+        buffers.empty(hidden, shape if wanted else (0,), torch.float32)
         for shape, wanted in zip(shapes, needed, strict=True)
     )
     return a, b, c

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastrl.ops import _buffers, backends
-from fastrl.ops import _checks as check
+from fastrl.ops import backends, buffers
+from fastrl.ops import checks as check
 from fastrl.ops._library import define
 from fastrl.reference import logprobs as reference
 
@@ -14,19 +14,22 @@ from fastrl.reference import logprobs as reference
 def logprobs(
     logits: Tensor, tokens: Tensor, *, temperature: float = 1.0, backend: str | None = None
 ) -> Tensor:
-    """log softmax(logits[..., V] / temperature) at tokens[...], in float32. Token -100 gives 0."""
+    """log softmax(logits[..., V] / temperature) at tokens[...], in float32. Token -100 gives 0.
+
+    Tokens are not shifted. Any other token outside [0, V) raises on a CPU, and gives NaN on a GPU. A logit of
+    -inf has probability 0. A row with NaN, +inf or only -inf gives NaN for that row alone.
+    """
     return _score(logits, tokens, temperature, False, backend)[0]
 
 
 def logprobs_and_entropy(
     logits: Tensor, tokens: Tensor, *, temperature: float = 1.0, backend: str | None = None
 ) -> tuple[Tensor, Tensor]:
-    """`logprobs`, and each row's entropy in nats from the same pass. Both are differentiable."""
+    """`logprobs`, and each row's entropy in nats from the same pass. Both are differentiable.
+
+    The backward pass reads the entropy that was returned, so do not change it in place.
+    """
     return _score(logits, tokens, temperature, True, backend)
-
-
-def inverse_temperature(temperature: float) -> float:
-    return 1 / check.number("temperature", temperature, 1e-30, 1e30)
 
 
 def _score(
@@ -36,7 +39,7 @@ def _score(
     if logits.dim() == 0 or logits.shape[-1] == 0:
         raise ValueError(f"logits has shape {list(logits.shape)}; expected [..., V] with V at least 1")
     check.tensor("tokens", tokens, check.INTEGERS, logits.shape[:-1], beside=logits)
-    scale = inverse_temperature(temperature)
+    scale = check.inverse_temperature(temperature)
     chosen = backends.choose("logprobs", backend, logits)
     tokens = tokens.long()
     if chosen == "reference":
@@ -82,7 +85,7 @@ def _gradient(
     scale: float,
     backend: str,
 ) -> Tensor:
-    grad = _buffers.empty(logits, logits.shape, logits.dtype)
+    grad = buffers.empty(logits, logits.shape, logits.dtype)
     per_row = (x if x is None else x.contiguous() for x in (tokens, entropy, stats, grad_logp, grad_entropy))
     for slab in _slabs(logits, *per_row, grad):
         backends.kernels(backend).logprobs_backward(*slab, scale, 0.0)

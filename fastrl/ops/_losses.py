@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastrl.ops import _checks as check
 from fastrl.ops import backends
+from fastrl.ops import checks as check
 from fastrl.ops._library import define
 from fastrl.ops._operands import as_flags, as_floats
-from fastrl.ops._reduction import reduce_rows
+from fastrl.ops.reduction import reduce_rows
 from fastrl.reference import losses as reference
 
 _KL_ESTIMATORS = {"k1": 1, "k2": 2, "k3": 3}
@@ -24,9 +24,12 @@ class PolicyLoss(NamedTuple):
 
     loss: Tensor
     clip_fraction: Tensor
-    approx_kl: Tensor  # old_logp - logp
+    """This share of the tokens has a clipped term that is strictly the larger."""
+    approx_kl: Tensor
+    """It is the mean of `old_logp - logp`."""
     dual_clip_fraction: Tensor
-    ref_kl: Tensor  # 0 without ref_logp
+    ref_kl: Tensor
+    """It is the mean KL estimate, also when `kl_coef` is 0, and 0 without `ref_logp`."""
 
 
 class ValueLoss(NamedTuple):
@@ -57,6 +60,16 @@ def ppo_loss(
 
     `advantages` and `weights` are [B, T] or [B]. `normalizer` replaces the denominator of `reduction`: pass
     that of the whole batch, and micro-batch losses add up to the whole batch's.
+
+        r = exp(clamp(logp - old_logp, -20, 20))
+        l = max(-A r, -A clamp(r, 1 - clip, 1 + clip_high))    # clip_high defaults to clip
+        l = min(l, -A dual_clip)                               # where A < 0
+        l = weights * l + kl_coef * kl
+
+    With d = logp - ref_logp, `kl_estimator` is `k1` (d), `k2` (d² / 2) or `k3` (exp(-d) - 1 + d).
+    `ratio="sequence"` gives each token its row's mean log-ratio, as in GSPO. The `reduction` is `token_mean`,
+    `sequence_mean`, `sequence_sum` or `constant`, which divides by sequences times `max_length`. A row that
+    is wholly masked is not a sequence.
     """
     check.matrix("logp", logp, "[B, T]")
     old_logp = _per_token("old_logp", old_logp, logp)

@@ -6,12 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastrl.ops import _checks as check
 from fastrl.ops import backends
+from fastrl.ops import checks as check
 from fastrl.ops._library import define
 from fastrl.reference import sample as reference
-
-LIMITS = {"temperature": (0, 2.0**100), "top_k": (-1, 2**63), "top_p": (0, 1), "min_p": (0, 1)}
 
 
 def sample(
@@ -28,6 +26,10 @@ def sample(
 
     Each setting is a number or one value per row; temperature 0 is greedy. `logp` is under the tempered
     distribution before filtering. Without a seed, torch's global generator supplies one.
+
+    Temperature, top-k, top-p and min-p apply in that order. Tokens with equal logits stand or fall together,
+    so a tie at the cut keeps more. With a tensor of [B] seeds, a row's draw does not depend on the rest of
+    the batch. The op keeps no state, so pass a new seed at each step.
     """
     check.matrix("logits", logits, "[B, V]")
     if logits.shape[1] == 0:
@@ -51,18 +53,18 @@ def _settings(logits: Tensor, **given: Any) -> Tensor:
             value = value.tolist()
         if isinstance(value, (list, tuple)):
             for entry in value:
-                check.number(name, entry, *LIMITS[name])
+                check.number(name, entry, *check.SAMPLING_LIMITS[name])
             value = torch.tensor(value, device=device)
         if not isinstance(value, Tensor):
             if name == "top_k" and isinstance(value, float):
                 raise TypeError(f"top_k must be an integer, not {value}")
-            columns.append(check.number(name, value, *LIMITS[name]))
+            columns.append(check.number(name, value, *check.SAMPLING_LIMITS[name]))
             continue
         dtypes = check.INTEGERS if name == "top_k" and rows else check.NUMBERS
         check.tensor(name, value, dtypes, (rows,), (), beside=logits)
         if value.is_cpu and rows and not torch.compiler.is_compiling():
             for extreme in torch.aminmax(value):
-                check.number(name, extreme.item(), *LIMITS[name])
+                check.number(name, extreme.item(), *check.SAMPLING_LIMITS[name])
         columns.append(value.detach().float().expand(rows))
     if logits.is_cpu and all(isinstance(column, float) for column in columns):
         return torch.tensor(columns, dtype=torch.float32, device=device).expand(rows, 4)

@@ -58,7 +58,7 @@ def _parts(episode: Mapping[str, Any], pieces: Pieces) -> Iterator[dict[str, Any
 
 
 def flattened(values: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """One level of tables, as dotted names."""
+    """Turns one level of tables into dotted names."""
     for name, value in values.items():
         if isinstance(value, dict):
             yield from ((f"{name}.{key}", item) for key, item in value.items())

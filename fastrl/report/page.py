@@ -40,7 +40,7 @@ def write_report(
 
 
 def _names(folders: Sequence[Path]) -> list[str]:
-    """The ends of their paths, just long enough to tell them apart."""
+    """Names runs by the ends of their paths, just long enough to tell them apart."""
     depth = 1
     while len({folder.parts[-depth:] for folder in folders}) < len(folders):
         depth += 1
@@ -64,7 +64,7 @@ def _hash(source: str) -> str:
 
 
 def _write(out: Path, text: str) -> None:
-    """Under another name first: a browser may be reloading it."""
+    """Writes under another name first, as a browser may be reloading it."""
     draft = out.with_name(f".{out.name}.{os.getpid()}")
     try:
         out.parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""All that the page shows of one run folder. docs/run-folder.md describes what is read."""
+"""All that the page shows of one run folder. docs/reference/run-folder.md has the format."""
 
 import contextlib
 import json
@@ -14,7 +14,7 @@ from fastrl.report.sampling import sample
 from fastrl.report.tokens import Pieces, find_tokenizer
 
 FORMAT_VERSION = 1
-MAX_BYTES = 1 << 20  # of config.toml and summary.json
+MAX_MIB = {"config.toml": 1, "summary.json": 1024}  # a summary names every row that was left out
 
 
 def check_run(folder: Path) -> None:
@@ -42,8 +42,8 @@ def read_run(folder: Path, episodes: int) -> dict[str, Any]:
 def _table(path: Path, parse: Callable[[str], Any]) -> dict[str, Any]:
     if not path.is_file():
         return {}
-    if path.stat().st_size > MAX_BYTES:
-        raise ValueError(f"{path} is over 1 MiB, so no run wrote it")
+    if path.stat().st_size > MAX_MIB[path.name] << 20:
+        raise ValueError(f"{path} is over {MAX_MIB[path.name]} MiB, so no run wrote it")
     try:
         table = dict(parse(path.read_text("utf-8-sig")))
     except (ValueError, TypeError, RecursionError) as error:
@@ -72,7 +72,7 @@ def _metrics(path: Path, summary: Mapping[str, Any], notes: list[str]) -> dict[s
 
 
 def _held_out(summary: Mapping[str, Any], when: str) -> dict[str, Any]:
-    """Under the names that `eval_every` logs."""
+    """Returns the held-out figures under the names that `eval_every` logs."""
     figures = summary[when] if isinstance(summary.get(when), dict) else {}
     return {"eval": summary.get(f"eval_{when}")} | {f"eval/{name}": x for name, x in figures.items()}
 

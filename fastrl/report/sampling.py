@@ -36,7 +36,7 @@ class Sample(NamedTuple):
 
 
 def sample(path: Path, limit: int) -> Sample:
-    """All that fit; else, of evenly spaced steps, the best, the worst and the first episodes."""
+    """Takes all that fit, or else the best, the worst and the first episodes of evenly spaced steps."""
     stretches, lost, size, unreadable = _index(path)
     total, budget = sum(stretch.count for stretch in stretches), limit * BYTES_PER_EPISODE
     if total <= limit and size <= budget:
@@ -55,7 +55,7 @@ def sample(path: Path, limit: int) -> Sample:
 
 
 def _index(path: Path) -> tuple[list[Stretch], list[Line], int, int]:
-    """One pass that parses next to nothing."""
+    """Makes one pass that parses next to nothing."""
     stretches: list[Stretch] = []
     lost: list[Line] = []
     last_step, size, unreadable = None, 0, 0

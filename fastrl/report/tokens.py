@@ -12,7 +12,7 @@ LONGEST_PIECE = 32  # tokens; bytes that never make a character would otherwise 
 
 
 def find_tokenizer(run: Path, model: str) -> Tokenizer | None:
-    """From the run, or else from the model that it names. Nothing is downloaded."""
+    """Takes it from the run, or else from the model that the run names. Nothing is downloaded."""
     for folder in (run / "model", run / "start", Path(os.path.expanduser(model))):
         with contextlib.suppress(Exception):  # tokenizers raises nothing narrower
             return Tokenizer.from_file(str(folder / "tokenizer.json"))

@@ -7,9 +7,9 @@ from fastrl.rewards.judges.base import Judge, Pair
 from fastrl.rewards.judges.function import FunctionJudge
 from fastrl.rewards.judges.group_reward import preference_reward
 from fastrl.rewards.judges.labels import LabelStore, Remembering
-from fastrl.rewards.judges.loading import load_judge
 from fastrl.rewards.judges.person import PersonJudge
 from fastrl.rewards.judges.reward import RewardJudge
+from fastrl.rewards.loading import load_judge
 from fastrl.rewards.scoring import RewardError
 from fastrl.rewards.verifier import math_reward
 

@@ -39,9 +39,13 @@ class Batch:
     groups: Sequence[int] = ()
     log: Log = field(default_factory=Log)
 
-    def only(self, index: int) -> "Batch":
-        one = slice(index, index + 1)
-        return Batch(self.problems[one], self.texts[one], self.token_ids[one], self.state, self.groups[one])
+    def only(self, *indices: int) -> "Batch":
+        def some(column: Sequence[Any]) -> list[Any]:
+            return [column[index] for index in indices]
+
+        return Batch(
+            some(self.problems), some(self.texts), some(self.token_ids), self.state, some(self.groups)
+        )
 
     def describe(self, index: int) -> str:
         text, source = str(self.texts[index]), self.problems[index].source

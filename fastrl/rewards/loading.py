@@ -1,4 +1,4 @@
-"""Find the reward function that a command line or a config file names."""
+"""Finds the reward function or the judge that a command line or a config file names."""
 
 import importlib.machinery
 import inspect
@@ -7,8 +7,14 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from fastrl.rewards.judges.base import Judge
+from fastrl.rewards.judges.function import FunctionJudge
+from fastrl.rewards.judges.labels import LabelStore, Remembering
+from fastrl.rewards.judges.person import PersonJudge
+from fastrl.rewards.judges.reward import RewardJudge
 from fastrl.rewards.verifier import math_reward
 from fastrl.user_code.importing import import_object, is_import_path
+from fastrl.user_code.worker import function_in_worker
 
 
 def load_reward(spec: str, device: str = "auto") -> Callable[..., Any]:
@@ -22,12 +28,55 @@ def load_reward(spec: str, device: str = "auto") -> Callable[..., Any]:
             f'reward {spec!r}: expected "math", "package.module:function", "file.py:function", '
             '"model:NAME", "classifier:NAME" or "llm:NAME"'
         )
-    function = import_object(spec, "reward")
-    if inspect.isclass(function):
-        raise ValueError(f"reward {spec!r} is a class; make an instance in the module and name that")
+    function = _imported(spec, "reward")
     if not callable(function):
         raise ValueError(f"reward {spec!r} is a {type(function).__name__}, not a function")
     return function
+
+
+def load_judge(
+    spec: str,
+    labels: str | os.PathLike[str] | None = None,
+    device: str = "auto",
+    timeout: float | None = None,
+) -> Judge:
+    """With `labels`, a file, the judge is `Remembering`. Raises ValueError.
+
+    `timeout` is in seconds, for one call of a judge that is a function or a reward function.
+    """
+    if labels is None:
+        return _judge(spec, device, timeout)
+    store = LabelStore(labels)  # a bad file fails before a model is loaded
+    return Remembering(_judge(spec, device, timeout), store)
+
+
+def _judge(spec: str, device: str, timeout: float | None) -> Judge:
+    kind, colon, rest = spec.partition(":")
+    if kind == "person":
+        return PersonJudge(source=spec)
+    if kind == "reward" and colon:
+        return RewardJudge(load_reward(rest, device), bradley_terry=False, source=spec, timeout=timeout)
+    if names_a_model(spec):
+        model = load_reward(spec, device)
+        return model if isinstance(model, Judge) else RewardJudge(model)
+    if not is_import_path(spec):
+        raise ValueError(
+            f'judge {spec!r}: expected "file.py:function", "package.module:function", "reward:REWARD", '
+            '"model:NAME", "classifier:NAME", "llm:NAME" or "person"'
+        )
+    found = _imported(spec, "judge")
+    if isinstance(found, Judge):
+        return found
+    if not callable(found):
+        raise ValueError(f"judge {spec!r} is a {type(found).__name__}, not a function or a Judge")
+    return FunctionJudge(found, source=spec, timeout=timeout)
+
+
+def _imported(spec: str, what: str) -> Any:
+    found = function_in_worker(spec) or import_object(spec, what)
+    if inspect.isclass(found):
+        raise ValueError(f"{what} {spec!r} is a class; make an instance in the module and name that")
+    return found
 
 
 def names_a_model(spec: str) -> bool:

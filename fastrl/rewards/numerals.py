@@ -1,5 +1,6 @@
 """Plain numbers in text, read exactly and without sympy."""
 
+import functools
 import re
 from collections import deque
 from fractions import Fraction
@@ -13,19 +14,35 @@ _NUMBER = r"""
             \ ?(?:\{(?P<bottom>\d+)\}|(?P<bottom1>\d))
       | (?<![A-Za-z\d_^])(?<![_^]\{)(?<!sqrt\{)         # not part of a name, a power or a root
         (?:(?P<whole1>\d+)\ (?=\d{1,2}/\d))?
-        (?P<digits>(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![.)])\.\d+)
-        (?P<exponent>[eE][-+]?\d{1,3}(?!\d))?
+        (?:
+            (?P<digits>[1-9]\d{0,2}(?:(?:,\d{3})+|(?:\ \d{3})+)(?!\d)(?:\.\d+)?)
+          | (?<!\d,)(?P<comma>\d++,\d++)(?![.,]\d)      # a decimal comma
+          | (?P<digits1>\d+(?:\.\d+)?|(?<![.)])\.\d+)
+        )
+        (?:(?:[eE]|\ ?(?:\\times|\\cdot|[*x\u00d7])\ ?10\^\{?)(?P<exponent>[-+]?\d{1,3})(?!\d)\}?)?
         (?:\ ?/\ ?(?P<divisor>\d+(?:,\d{3}(?!\d))*(?:\.\d+)?))?
     )
-    (?P<percent>\ ?(?:\\?%|percent\b))?
+    (?:\ (?P<scale>hundred|thousand|[mb]illion)\b)?
+    (?P<percent>\ ?(?:\\?%|percent(?:age)?\b|pct\b))?
 """
 # Words that change a number's value or offer a second one, so they cannot be dropped like a unit.
-_NOT_UNITS = r"(?!(?:pi|sqrt|sin|cos|tan|ln|log|or|squared|cubed|hundred|thousand|[mb]illion|[ap]m)\b)"
-_UNITS = rf"(?:°|\^\{{?\\circ\}}?)?(?:\ +{_NOT_UNITS}[A-Za-z]{{2,}}(?:\^\{{?[23]\}}?)?)*"
+_FUNCTIONS = "sqrt|sin|cos|tan|ln|log"
+_NOT_UNITS = rf"(?!(?:{_FUNCTIONS}|pi|[xyz]+|or|not|squared|cubed|hundred|thousand|[mb]illion|[ap]m)\b)"
+_UNIT = r"(?:[A-Za-z]{2,}+|[mgs]\b)(?:\ ?\^\{?[23]\}?|[²³])?"
+_UNITS = rf"(?:°|\ ?\^\{{?\\circ\}}?|\ ?[€£])?(?:\ +{_NOT_UNITS}{_UNIT}(?:/(?:{_UNIT}|h))?)*"
 _ANYWHERE = re.compile(_NUMBER, re.VERBOSE)
 _ALONE = re.compile(rf"(?:[A-Za-z]\ ?=\ ?)?[+$€£]?\ ?{_NUMBER}{_UNITS}", re.VERBOSE)
-_GOES_ON = re.compile(r"\^\{?-?\d| ?(?:\\sqrt|\\pi\b|[√π]|(?:hundred|thousand|[mb]illion)\b)")
-_SPELLINGS = {"\u2212": "-", "\u2013": "-", "{,}": ",", "\\!": "", "\\$": "$"}
+_GOES_ON = re.compile(r"\^\{?-?\d|[²³]|[abnxyz]\b| ?(?:\\sqrt|\\pi\b|[√π])")
+# What stands before a number that is only the last of a sum, a range or a list, or is an argument or a bound.
+_GOES_BEFORE = re.compile(
+    r"(?:\d\)? ?(?:[-+*\u00d7÷·]|\\times|\\cdot) ?|\d%?,? or \$?|\d(?:, ?| and )\d+(?:,|,? and) ?"
+    rf"|(?:√|±|\b(?:{_FUNCTIONS}))[ (]?|\bis (?:(?:less|more|greater) than|between \S+ and) \$?"
+    r"|(?<![<\w/])[a-z] ?[<>≤≥≠]=? ?|\d:)$"
+)
+_SCALES = {None: 1, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9}
+_SPELLINGS = {"\u2212": "-", "\u2013": "-", "\uff0d": "-", "\uff0e": ".", "\\!": "", "\\$": "$"}
+_LATEX_COMMA = re.compile(r" ?\{ ?, ?\}|,\\! ?")
+_SIGN_IN_WORDS = re.compile(r"(?:(?<=\bis )|^)(?:negative|minus) (?=\d)", re.IGNORECASE)
 _THIN_SPACE = re.compile(r"(?<=\d)(?:\\,|[\u00a0\u2009\u202f])(?=\d{3}(?!\d))")
 
 
@@ -43,16 +60,23 @@ class Number(NamedTuple):
         return self.value / 100 if self.percent else self.value
 
 
+@functools.lru_cache(maxsize=256)
 def only_number(text: str) -> Number | None:
     """The number that `text` is, apart from "x =", a currency sign and units."""
     return _read(_ALONE.fullmatch(_respell(text)))
 
 
-def last_number(text: str) -> Number | None:
-    """None too if that number only begins a larger expression."""
+def last_numeral(text: str) -> str | None:
+    """The last number as it is written, and None if it is only a part of an expression or a list."""
     text = _respell(text)
-    last = deque(_ANYWHERE.finditer(text), maxlen=1)
-    return _read(last[0]) if last and not _GOES_ON.match(text, last[0].end()) else None
+    for last in deque(_ANYWHERE.finditer(text), maxlen=1):
+        is_part = _GOES_BEFORE.search(text, max(0, last.start() - 40), last.start())
+        return None if is_part or _GOES_ON.match(text, last.end()) else last[0]
+    return None
+
+
+def last_number(text: str) -> Number | None:
+    return only_number(last_numeral(text) or "")
 
 
 def _close(a: Fraction, b: Fraction) -> bool:
@@ -62,17 +86,19 @@ def _close(a: Fraction, b: Fraction) -> bool:
 
 
 def _respell(text: str) -> str:
+    text = _LATEX_COMMA.sub(",", text)
     for spelling, plain in _SPELLINGS.items():
         text = text.replace(spelling, plain)
-    return _THIN_SPACE.sub(",", text)
+    return _THIN_SPACE.sub(",", _SIGN_IN_WORDS.sub("-", text))
 
 
 def _read(match: re.Match[str] | None) -> Number | None:
     if match is None:
         return None
     try:
-        if match["digits"]:
-            value = Fraction(match["digits"].replace(",", "") + (match["exponent"] or ""))
+        digits = re.sub("[, ]", "", match["digits"] or match["digits1"] or "")
+        if digits := digits or (match["comma"] or "").replace(",", "."):
+            value = Fraction(f"{digits}e{match['exponent'] or 0}")
             if match["divisor"]:
                 value /= Fraction(match["divisor"].replace(",", ""))
         else:
@@ -81,4 +107,5 @@ def _read(match: re.Match[str] | None) -> Number | None:
             value += int(whole)
     except (ZeroDivisionError, ValueError):  # ValueError: more digits than Python converts
         return None
+    value *= _SCALES[match["scale"]]
     return Number(-value if match["minus"] else value, match["percent"] is not None)

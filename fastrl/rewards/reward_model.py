@@ -9,7 +9,18 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from fastrl.models.loading import Model, Tokenizer, _explained, context_length, load_tokenizer, resolve_device
+from fastrl.chat import ChatFormat, Tools
+from fastrl.chat.messages import continued, with_reasoning_inline
+from fastrl.models.loading import (
+    Model,
+    Tokenizer,
+    context_length,
+    explained,
+    load_tokenizer,
+    narrow_parameters,
+    resolve_device,
+    scoring_dtype,
+)
 from fastrl.rewards.answers import Answer, as_messages, transcript
 from fastrl.types import Prompt
 
@@ -18,20 +29,21 @@ _POSITIVE = {"positive", "pos", "good", "helpful", "chosen", "preferred", "corre
 _ONE_PASS = threading.Lock()  # a pass changes the pad id in its model's config
 
 
-def scored_ids(tokenizer: Tokenizer, prompt: Prompt, answer: Answer) -> list[int]:
+def scored_ids(tokenizer: Tokenizer, prompt: Prompt, answer: Answer, tools: Tools = ()) -> list[int]:
     """What a reward model reads, in training and in scoring alike. A decoder's score is at the last id."""
+    chat = ChatFormat.of(tokenizer)
     messages = (as_messages(prompt, "user") if prompt else []) + as_messages(answer, "assistant")
-    if tokenizer.chat_template:
+    if isinstance(answer, str) and (begun := chat.begun(prompt)):
+        messages[-2:] = [continued(begun, answer)]
+    if chat.templated:
         try:
-            text = tokenizer.apply_chat_template(messages, tokenize=False)
-        except Exception as error:  # a template may raise anything
-            raise ValueError(f"the reward model's chat template rejects these messages: {error}") from error
+            ids = chat.encode(chat.conversation(messages, tools), rendered=True)
+        except ValueError as error:
+            raise ValueError(str(error).replace("the chat", "the reward model's chat", 1)) from error
+    elif isinstance(prompt, str) and isinstance(answer, str):
+        ids = chat.encode(prompt + answer)
     else:
-        text = (
-            prompt + answer if isinstance(prompt, str) and isinstance(answer, str) else transcript(messages)
-        )
-    text = text.encode(errors="replace").decode()  # tokenizers refuse a lone surrogate
-    ids = tokenizer(text, add_special_tokens=not tokenizer.chat_template, verbose=False)["input_ids"]
+        ids = chat.encode(transcript([with_reasoning_inline(message) for message in messages]))
     return ids or [tokenizer.eos_token_id or 0]
 
 
@@ -141,7 +153,7 @@ def _batches(rows: Sequence[tuple[int, ...]], max_tokens: int) -> Iterator[list[
 def _load_classifier(name: str, device: torch.device) -> Model:
     from transformers import AutoModelForSequenceClassification
 
-    with _explained("reward model", os.path.expanduser(name)):
+    with explained("reward model", os.path.expanduser(name)):
         model, report = AutoModelForSequenceClassification.from_pretrained(
             os.path.expanduser(name),
             dtype="auto" if device.type == "cuda" else torch.float32,
@@ -157,6 +169,12 @@ def _load_classifier(name: str, device: torch.device) -> Model:
             "language model as the judge"
         )
     model.config.get_text_config().use_cache = False
+    if model.dtype == torch.float32 != (dtype := scoring_dtype(device)):
+        # The head stays wide, since scores with bfloat16's three digits would often tie.
+        narrow_parameters(model.base_model, dtype)
+        for layer in {*model.modules()} - {*model.base_model.modules()}:
+            if isinstance(layer, torch.nn.Linear):
+                layer.register_forward_pre_hook(lambda _, inputs: inputs[0].float())
     return model.to(device).eval()
 
 

@@ -1,11 +1,10 @@
 """The process behind `symbolic`: reads [gold, answer, timeout] lines and writes 1 or 0 for each."""
 
 import contextlib
-import faulthandler
+import dataclasses
 import functools
 import json
 import logging
-import os
 import re
 import signal
 import sys
@@ -50,17 +49,23 @@ def main() -> None:
 
     @functools.lru_cache(maxsize=1024)
     def parse(formula: str) -> list[Any]:
-        latex = [math_verify.LatexExtractionConfig(boxed_match_priority=0)]
-        return math_verify.parse(f"\\boxed{{{formula}}}", latex, "first_match", "first_match", None)
+        latex = math_verify.LatexExtractionConfig(boxed_match_priority=0)
+        if re.search(
+            r"(?<![A-Za-z\\])[A-Za-z]$", formula
+        ):  # the library would drop the c of 2a + 3c as a unit
+            as_written = dataclasses.replace(latex.normalization_config, units=False)
+            latex = dataclasses.replace(latex, normalization_config=as_written)
+        return math_verify.parse(f"\\boxed{{{formula}}}", [latex], "first_match", "first_match", None)
 
-    with open(os.devnull, "w") as nowhere:
-        for line in sys.stdin:
-            gold, answer, timeout_seconds = json.loads(line)
-            # This watchdog needs neither the GIL nor a living parent, so no computation outlasts it.
-            faulthandler.dump_traceback_later(timeout_seconds, exit=True, file=nowhere)
-            is_equal = math_verify.verify(parse(gold), parse(answer), timeout_seconds=None)
-            faulthandler.cancel_dump_traceback_later()
-            print(int(is_equal), file=replies, flush=True)
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    for line in sys.stdin:
+        gold, answer, timeout_seconds = json.loads(line)
+        # The kernel ends the process, so this needs neither the GIL nor a living parent. It counts processor
+        # time, so a busy machine does not turn a right answer into a wrong one.
+        signal.setitimer(signal.ITIMER_PROF, timeout_seconds)
+        is_equal = math_verify.verify(parse(gold), parse(answer), timeout_seconds=None)
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        print(int(is_equal), file=replies, flush=True)
 
 
 if __name__ == "__main__":

@@ -1,15 +1,21 @@
-"""The math reward: numbers and words are compared here, and formulas by math-verify."""
+"""The math reward: read the reply's final answer, and compare it with the gold answer."""
 
 import functools
+import json
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fastrl.rewards.extraction import count_words, last_formula, marked_answer, plain, trim
-from fastrl.rewards.numerals import Number, last_number, only_number
-from fastrl.rewards.symbolic import equivalent
-from fastrl.types import Message
+from fastrl.rewards import choices
+from fastrl.rewards.answers import as_messages, text_of
+from fastrl.rewards.extraction import Final, final_answer, opens_reasoning
+from fastrl.rewards.numerals import last_numeral, only_number
+from fastrl.rewards.prose import count_words, expressions, formulas, plain, trim
+from fastrl.rewards.quantities import is_right_quantity
+from fastrl.types import Message, Prompt
+
+_GOLD_KEYS = {"target", "answer", "answers", "ground_truth", "value"}
 
 
 def math_reward(
@@ -17,95 +23,99 @@ def math_reward(
 ) -> list[float]:
     """1.0 for each completion whose final answer equals its entry of `answer`, else 0.0.
 
-    A gold answer is a number, LaTeX, plain words, a solution with \\boxed{} or ####, or a list of such
-    alternatives. A completion's answer is its last \\boxed{}, or what follows ####, or its last number.
+    A gold answer is a number, LaTeX, a letter, plain words, a worked solution, or a list of such
+    alternatives. Reasoning is not graded. Given `prompts`, an answer that only repeats the question is wrong.
     """
+    prompts = kwargs.get("prompts")
     rewards = []
-    for completion, gold in zip(completions, answer, strict=True):
+    for completion, gold, prompt in zip(completions, answer, prompts or [""] * len(answer), strict=True):
+        golds = [_read_gold(option) for option in alternatives(gold)]
         text = completion if isinstance(completion, str) else completion[-1].get("content") or ""
-        options = gold if isinstance(gold, list | tuple) else [gold]
-        rewards.append(float(any(_is_right(text, _read_gold(_as_text(option))) for option in options)))
+        question, begun = _question(prompt)
+        reply = "<think>" * opens_reasoning(begun) + text
+        rewards.append(float(any(_is_right(reply, option, question) for option in golds)))
     return rewards
 
 
-def _as_text(gold: Any) -> str:
-    gold = gold.item() if hasattr(gold, "item") else gold  # a NumPy or torch scalar
-    if gold is None or (isinstance(gold, float) and not math.isfinite(gold)) or not str(gold).strip():
+def alternatives(gold: Any) -> list[str]:
+    """The answers that a gold answer allows, in any of the shapes that data sets give it."""
+    gold = gold.tolist() if hasattr(gold, "tolist") else gold  # NumPy's or torch's
+    if isinstance(gold, Mapping):
+        fields = {key: value for key, value in gold.items() if value is not None}
+        if len(fields) != 1 or not fields.keys() <= _GOLD_KEYS:
+            raise ValueError(f"the gold answer is {gold!r:.80}, which needs a reward function of its own")
+        return alternatives(*fields.values())
+    if isinstance(gold, str) and re.match(r'\s*[\[{]\s*"', gold):
+        try:
+            gold = json.loads(gold)
+        except (ValueError, RecursionError):
+            return [gold]
+        return alternatives(gold)
+    if isinstance(gold, list | tuple) and gold:
+        return [text for option in gold for text in alternatives(option)]
+    if (
+        gold in (None, [], ())
+        or (isinstance(gold, float) and not math.isfinite(gold))
+        or not str(gold).strip()
+    ):
         raise ValueError(f"the gold answer is {gold!r}")
     if isinstance(gold, float):  # 15 digits drop the noise in 0.1 + 0.2
-        return str(int(gold)) if gold.is_integer() else f"{gold:.15g}"
-    return str(gold)
+        return [str(int(gold)) if gold.is_integer() else f"{gold:.15g}"]
+    return [str(gold)]
+
+
+def _question(prompt: Prompt | None) -> tuple[str, str]:
+    """What was asked last, and the beginning of the reply if the prompt has one."""
+    if isinstance(prompt, str):
+        return prompt, prompt.rstrip()[-len("<think>") :]
+    messages = as_messages(prompt or [], "user")
+    asked = [text_of(message) for message in messages if message["role"] == "user"]
+    is_begun = bool(messages) and messages[-1]["role"] == "assistant"
+    return asked[-1] if asked else "", text_of(messages[-1]) if is_begun else ""
 
 
 @functools.lru_cache(maxsize=1024)  # a group shares its gold answer
-def _read_gold(text: str) -> Number | str:
-    answer = marked_answer(text)
-    if answer is None and count_words(text) > 2:  # a worked solution without a marker
-        answer = last_formula(text)
-        if answer is None or count_words(answer) > 0:  # prose between two prices is no formula
-            return last_number(text) or text
-    return only_number(plain(answer or text)) or trim(answer or text)
+def _read_gold(text: str) -> str:
+    final = final_answer(text, in_words=not re.search(r"\d", text))
+    is_solution = count_words(text) > 2 and re.search(r"[=$\n]|[.:](?:\s|$)|\bis\b", text.strip())
+    answer = final.text or text
+    if final.place != "whole" and (answer != text or is_solution) and re.search(r"[\d$\\]", answer):
+        ends_in_formula = any(not re.search(r"\d", answer[f.end() :]) for f in list(formulas(answer))[-1:])
+        answer = (None if ends_in_formula else _number(final)) or _formula(final) or answer
+    return re.sub(r"^[^A-Za-z<>!,;]*=(?=[^A-Za-z]*$)", "", trim(answer)).strip()  # of 3 + 4 = 7, the result
 
 
-def _is_right(text: str, gold: Number | str) -> bool:
-    marked = marked_answer(text)
-    if isinstance(gold, Number):
-        return _is_number(text, marked, gold)
-    if _is_words(gold):
-        return _ends_with(text, gold) if marked is None else _words(marked) == _words(gold)
-    answer = marked or last_formula(text) or _unmarked_formula(text)
-    return answer is not None and (_is_same_text(answer, gold) or equivalent(gold, trim(answer)))
+def _is_right(reply: str, gold: str, question: str) -> bool:
+    final = final_answer(reply, in_words=choices.is_words(plain(gold)))
+    if (verdict := choices.compare(final, gold)) is not None:
+        return verdict
+    answer = _number(final) if only_number(plain(gold)) and not re.fullmatch(r"\d+,\d\d?", gold) else None
+    answer = answer if answer is not None else _formula(final)
+    return bool(answer) and is_right_quantity(choices.without_letter(answer), gold, question)
 
 
-def _is_number(text: str, marked: str | None, gold: Number) -> bool:
-    if marked is None:
-        number = last_number(text)
-    else:
-        bare = plain(marked)
-        number = only_number(bare)
-        if number is None and count_words(bare) > 1:  # "#### The answer is 7"
-            number = last_number(bare)
-        elif number is None and re.search(r"\d|\\", bare):
-            return equivalent(_latex(gold), trim(marked))
-    return number is not None and gold.matches(number)
+def _number(final: Final) -> str | None:
+    """The last number of a text that marks no answer. None if that is part of a formula."""
+    if final.place != "end" and (final.place == "start" or count_words(plain(final.text)) < 2):
+        return None
+    text = plain(final.text) if final.place == "whole" else final.text
+    for formula in list(formulas(text))[-1:]:
+        before, after = text[: formula.start()], text[formula.end() :]
+        if re.search(r"(?<![\^_\d])(?<![\^_]\{)\d", formula[0]) and not re.search(r"\d", after):
+            is_listed = re.search(r"(?:[$)\d],? (?:or|and)|[$)],) $", before[-8:]) and "=" not in formula[0]
+            percent = re.match(r" ?(?:%|percent|pct)", after)
+            return None if is_listed or before.endswith("$ or ") else formula[0] + "\\%" * bool(percent)
+    return last_numeral(text) or ""
 
 
-def _unmarked_formula(text: str) -> str | None:
-    """Bare mathematics after the last "is" or colon, or else the last number."""
-    tail = re.split(r"\bis\b:?|: |\n", text.strip())[-1]
-    if tail.strip() and count_words(tail) == 0:
-        return tail
-    number = last_number(text)
-    return _latex(number) if number else None
-
-
-def _latex(number: Number) -> str:
-    top, bottom = number.value.as_integer_ratio()
-    return str(top) if bottom == 1 else f"\\frac{{{top}}}{{{bottom}}}"
-
-
-def _is_same_text(answer: str, gold: str) -> bool:
-    return plain(answer).replace(" ", "") == plain(gold).replace(" ", "")
-
-
-def _is_words(gold: str) -> bool:
-    """Words never go to sympy, where they are products of letters and "no" equals "on"."""
-    bare = plain(gold)
-    if re.search(r"[\\^_=+*/<>{}\[\]|]", bare) or not _words(bare):
-        return False
-    return count_words(bare) > 0 or re.fullmatch(r"\(?[^\W\d]+\)?", bare) is not None
-
-
-def _words(text: str) -> list[str]:
-    return re.findall(r"\w+", plain(text).casefold())
-
-
-def _ends_with(text: str, gold: str) -> bool:
-    """Only one place counts, or listing every label would always score."""
-    *before, stated = re.split(r"(?i)\banswer(?: is\b:?|\**:)", text)
-    wanted = _words(gold)
-    if before and _words(re.split(r"[.!;\n]\s|, because", stated.strip())[0]) == wanted:
-        return True
-    words = _words(text)
-    lead, tail = words[: -len(wanted)], words[-len(wanted) :]
-    return tail == wanted and not {"not", "or", "t"} & set(lead[-1:])  # "t" is the end of "isn't"
+def _formula(final: Final) -> str:
+    if final.place == "whole":
+        return final.text
+    found = [expression for _, expression in expressions(final.text)]
+    if final.place == "start" and len(found) > 1:
+        if re.search(r"\b(?:or|maybe|perhaps)\b", final.text):
+            return ", ".join(found)
+        if not re.search(r"=|\b(?:is|equals|makes)\b", final.text):
+            return found[0]
+    telling = [expression for expression in found if re.search(r"[\d$\\=+]", expression)] or found
+    return telling[-1] if telling else ""

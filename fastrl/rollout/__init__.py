@@ -1,4 +1,4 @@
-"""From problems and environments to scored trajectories. docs/agents.md is the manual."""
+"""From problems and environments to scored trajectories."""
 
 from fastrl.rollout.collector import collect
 from fastrl.rollout.replay import ReplayBuffer

@@ -1,8 +1,6 @@
 """Plays many episodes at once: the engine decodes some while the environments of others work."""
 
 import functools
-import threading
-import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -10,8 +8,9 @@ from dataclasses import dataclass, replace
 from fastrl.engine import Completion, Engine, SamplingParams
 from fastrl.envs import Step
 from fastrl.rollout.episode import Episode
-from fastrl.rollout.workers import Outcome, Workers, attempt
-from fastrl.types import Action
+from fastrl.rollout.workers import CALLER, Workers
+from fastrl.user_code.calling import Call, Outcome, attempt, linger
+from fastrl.user_code.outages import strictly
 
 CLOSING_SECONDS = 2.0  # waited for the environments to close
 
@@ -36,12 +35,12 @@ class Arena:
 
     def __init__(self, engine: Engine, params: SamplingParams, limits: Limits, inline: bool) -> None:
         self._engine, self._params, self._limits, self._inline = engine, params, limits, inline
-        self._room = engine._longest_prompt(params.max_tokens)
+        self._room = engine.longest_prompt(params.max_tokens)
         self._workers = Workers[Episode](limits.workers, limits.timeout)
         self._answered: deque[tuple[Episode, Outcome]] = deque()
         self._speaking: dict[int, Episode] = {}  # by request
         self._unfinished: dict[Episode, int] = {}  # with its number
-        self._closing: list[threading.Thread] = []
+        self._closing: list[Call] = []
 
     def play(self, episodes: Sequence[Episode]) -> None:
         self._unfinished = {episode: number for number, episode in enumerate(episodes)}
@@ -59,15 +58,14 @@ class Arena:
             self._workers.abandon()
             for episode in list(self._unfinished):
                 self._finish(episode)
-            deadline = time.monotonic() + CLOSING_SECONDS
-            for thread in self._closing:
-                thread.join(max(0.0, deadline - time.monotonic()))
+            linger(self._closing, CLOSING_SECONDS)
 
     def _call(self, episode: Episode, call: Callable[[], Step]) -> None:
+        call = functools.partial(strictly, call)  # an environment may show a tool's outage to the model
         if self._inline and not episode.may_wait:
             self._answered.append((episode, attempt(call)))
         else:
-            self._workers.start(episode, call)
+            self._workers.start(episode, call, _name(episode))
 
     def _advance(self, episode: Episode, outcome: Outcome) -> None:
         goes_on, error = outcome if outcome.error else attempt(lambda: self._record(episode, outcome.value))
@@ -83,7 +81,7 @@ class Arena:
         self._speaking[request] = episode
 
     def _record(self, episode: Episode, step: Step) -> bool:
-        """Whether the policy gets another turn."""
+        """Tells whether the policy gets another turn."""
         episode.record(step)
         goes_on = not step.done and len(episode.transcript.turns) < self._limits.max_turns
         if not step.terminated and len(episode.transcript.context) > self._room:
@@ -94,9 +92,7 @@ class Arena:
         return goes_on
 
     def _act(self, episode: Episode, completion: Completion) -> None:
-        ids, logprobs, cut_off = completion.token_ids, completion.logprobs, completion.finish_reason != "stop"
-        episode.transcript.act(completion.text, ids, logprobs, self._engine.version)
-        action = Action(completion.text, ids, logprobs, completion.prompt_token_ids, cut_off)
+        action = episode.act(completion, self._params.stop, self._engine.version)
         self._call(episode, functools.partial(episode.step, action))
 
     def _finish(self, episode: Episode) -> None:
@@ -104,5 +100,9 @@ class Arena:
         if self._inline and not episode.may_wait:
             episode.close()
         else:
-            self._closing.append(threading.Thread(target=episode.close, name="fastrl-env", daemon=True))
-            self._closing[-1].start()
+            self._closing.append(CALLER.start(_name(episode), episode.close, seconds=self._limits.timeout))
+
+
+def _name(episode: Episode) -> str:
+    env = f"environment {episode.env.env_name}" if episode.env else "a new environment"
+    return f"{env} ({episode.problem.source})" if episode.problem.source else env

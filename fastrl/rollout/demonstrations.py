@@ -3,10 +3,9 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 
+from fastrl.chat import ChatFormat, Tools, Transcript
 from fastrl.envs import ChatEnv
-from fastrl.rollout.chat_format import ChatFormat, Tools
 from fastrl.rollout.episode import MakeEnv
-from fastrl.rollout.transcript import Transcript
 from fastrl.types import Problem, Prompt, Trajectory
 
 Exchange = tuple[Prompt, Tools, str]  # the whole context, the tools on offer, and the reply
@@ -29,8 +28,7 @@ def demonstrate(make_env: MakeEnv, problem: Problem, max_turns: int) -> Iterator
 
 def recited(exchanges: Sequence[Exchange], chat_format: ChatFormat, group: int = 0) -> Trajectory:
     """In the very tokens that a rollout would have, with the replies as its actions."""
-    transcript = Transcript(chat_format)
+    transcript = Transcript(chat_format.for_environments)
     for context, tools, reply in exchanges:
-        transcript.observe(context, tools)
-        transcript.recite(reply)
+        transcript.recite(context, reply, tools)
     return transcript.trajectory(group, terminated=True, info={})

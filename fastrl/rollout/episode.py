@@ -1,15 +1,15 @@
 """One episode in progress: an environment, and the transcript of what the policy saw and said."""
 
 import contextlib
-import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from fastrl.chat import ChatFormat, Transcript
+from fastrl.engine import Completion
 from fastrl.envs import ChatEnv, Step
-from fastrl.rollout.chat_format import ChatFormat
-from fastrl.rollout.transcript import Transcript
 from fastrl.rollout.workers import within
-from fastrl.types import Message, Problem, Trajectory
+from fastrl.types import Action, Message, Problem, Trajectory
+from fastrl.user_code.worker_child import place_of
 
 MakeEnv = Callable[[], Any]
 
@@ -25,8 +25,7 @@ def runs_inline(make_env: MakeEnv, timeout: float) -> bool:
 
 
 def describe(error: BaseException) -> str:
-    frames = traceback.extract_tb(error.__traceback__)
-    where = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+    where = f" ({place})" if (place := place_of(error)) else ""
     return f"{type(error).__name__}: {error}"[:1000] + where
 
 
@@ -35,7 +34,8 @@ class Episode:
 
     def __init__(self, make_env: MakeEnv, problem: Problem, group: int, chat_format: ChatFormat) -> None:
         self.problem, self.group = problem, group
-        self.transcript = Transcript(chat_format)
+        self.transcript = Transcript(chat_format.for_environments)
+        self._format = chat_format
         self.env: ChatEnv | None = None
         self._make_env = make_env
         self._opening: list[Message] = []
@@ -53,6 +53,14 @@ class Episode:
     def may_wait(self) -> bool:
         """A function may make environments of several kinds, and only some of them inline."""
         return self.env is not None and not self.env.inline
+
+    def act(self, reply: Completion, stop: Sequence[str], version: int) -> Action:
+        """Records what the policy sampled, and returns it as the environment is to get it."""
+        assert self.env is not None
+        ids, logprobs = reply.token_ids, reply.logprobs
+        text = self._format.said(reply.text, ids, self.transcript.prompt, self.env.tools, stop)
+        self.transcript.act(text, ids, logprobs, version, routing=reply.routing)
+        return Action(text, ids, logprobs, reply.prompt_token_ids, reply.finish_reason != "stop")
 
     def step(self, action: str) -> Step:
         assert self.env is not None

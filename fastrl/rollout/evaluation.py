@@ -5,12 +5,21 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from statistics import fmean
+from typing import Protocol
 
 from fastrl.engine import SamplingParams
-from fastrl.rollout.collector import Collector
+from fastrl.rollout.collector import Rollout
 from fastrl.types import Problem, Trajectory
 
 EVAL_BATCH = 1024  # episodes
+
+
+class Collects(Protocol):
+    """A `Collector`, or something that stands in for one."""
+
+    def collect(
+        self, problems: Sequence[Problem], params: SamplingParams, step: int = 0, max_steps: int = 0
+    ) -> Rollout: ...
 
 
 def sampling(params: SamplingParams, samples: int, temperature: float | None) -> SamplingParams:
@@ -19,7 +28,7 @@ def sampling(params: SamplingParams, samples: int, temperature: float | None) ->
 
 
 def episodes(
-    collector: Collector,
+    collector: Collects,
     problems: Sequence[Problem],
     params: SamplingParams,
     activity: Callable[[str, int, int], None],
@@ -34,12 +43,12 @@ def episodes(
 
 
 def pass_at_k(samples: int, correct: int, k: int) -> float:
-    """The chance that k of the samples, drawn without replacement, include a correct one."""
+    """Returns the chance that k of the samples, drawn without replacement, include a correct one."""
     return 1 - math.comb(samples - correct, k) / math.comb(samples, k)
 
 
 def grades(trajectories: Sequence[Trajectory]) -> list[tuple[Trajectory, float]]:
-    """The scored episodes, each with its environment's verdict or pay, or else its first reward function's.
+    """Grades each scored episode by its environment's verdict or pay, or else by its first reward.
 
     In the sum of the rewards, a length penalty would hide a success.
     """
@@ -69,10 +78,10 @@ def summarise(trajectories: Sequence[Trajectory]) -> dict[str, float]:
     """
     graded, errors = grades(trajectories), [t.info["error"] for t in trajectories if "error" in t.info]
     if errors and not graded:
-        raise ValueError(f"the environment failed in every episode: {errors[0]}")
+        raise ValueError(f"the agent or the environment failed in every episode: {errors[0]}")
     if not graded:
         played = any(isinstance(t.info.get("completion"), list) for t in trajectories)
-        who = "the environment" if played else "the reward functions"
+        who = "the agent or the environment" if played else "the reward functions"
         raise ValueError(f"no completion could be scored: {who} returned None for all of them")
     groups = defaultdict(list)
     for trajectory, grade in graded:
@@ -96,7 +105,7 @@ def summarise(trajectories: Sequence[Trajectory]) -> dict[str, float]:
 
 
 def problem_rewards(trajectories: Sequence[Trajectory]) -> list[float | None]:
-    """The mean reward of each problem, in order."""
+    """Returns the mean reward of each problem, in order."""
     groups: dict[int, list[float]] = {trajectory.group: [] for trajectory in trajectories}
     for trajectory in trajectories:
         if trajectory.reward is not None:
@@ -105,7 +114,7 @@ def problem_rewards(trajectories: Sequence[Trajectory]) -> list[float | None]:
 
 
 def win_rate(before: Sequence[float | None], after: Sequence[float | None]) -> float:
-    """The share of the problems whose reward rose. A tie counts half, and so does an unscored problem."""
+    """Returns the share of the problems whose reward rose. A tie or an unscored problem counts half."""
     return fmean(
         0.5 if old is None or new is None or old == new else new > old
         for old, new in zip(before, after, strict=True)

@@ -34,6 +34,11 @@ def scored(
         if scores.extras:
             info["extras"] = {name: column[row] for name, column in scores.extras.items()}
         result[index] = replace(paid(trajectory, scores.total[row]), info=info | {**trajectory.info})
+        if row in scores.lost:  # what the environment paid is only a part of its reward
+            turns = [replace(turn, reward=None) for turn in trajectory.turns]
+            result[index] = replace(
+                trajectory, turns=turns, info={**trajectory.info, "error": scores.lost[row]}
+            )
     columns = {f"rewards/{name}": column for name, column in scores.by_function.items()}
     logged = {f"rewards/{name}": value for name, value in scores.metrics.items()}
     return result, logged | means(columns)

@@ -41,7 +41,7 @@ class ReplayBuffer:
             excess -= len(self._groups.popleft())
 
     def sample(self, count: int, *, groups: bool = False) -> list[Trajectory]:
-        """`count` different trajectories, uniformly; with `groups`, all those of `count` different groups."""
+        """Draws `count` different trajectories, or with `groups` all those of `count` different groups."""
         units = list(self._groups) if groups else [[trajectory] for trajectory in self]
         if _whole("count", count, 0) > len(units):
             what = "groups" if groups else "trajectories"

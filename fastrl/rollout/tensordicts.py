@@ -23,7 +23,7 @@ def to_tensordict(
     max_tokens: int | None = None,
     max_turns: int | None = None,
 ) -> TensorDict:
-    """One row for each trajectory, padded on the right to the longest, or to `max_tokens` and `max_turns`.
+    """Makes a row of each trajectory, right-padded to the longest or to `max_tokens` and `max_turns`.
 
     Rewards and log-probs are float64, so that they come back as they were.
     """
@@ -74,12 +74,13 @@ def to_tensordict(
         "num_branches": torch.tensor([len(row) for row in lengths]),
         "has_logprobs": torch.tensor([bool(episode.logprobs) for episode in episodes]),
         "info": NonTensorStack(*(NonTensorData(dict(episode.info)) for episode in episodes)),
+        "routing": NonTensorStack(*(NonTensorData({"by_branch": episode.routing}) for episode in episodes)),
     }
     return TensorDict(fields, batch_size=[len(episodes)])
 
 
 def from_tensordict(data: TensorDictBase) -> list[Trajectory]:
-    """The inverse of `to_tensordict`, also after indexing, stacking or a trip through a buffer."""
+    """Inverts `to_tensordict`, also after indexing, stacking or a trip through a buffer."""
     if data.batch_dims:
         return [trajectory for row in data.unbind(0) for trajectory in from_tensordict(row)]
     try:
@@ -103,6 +104,7 @@ def _trajectory(row: TensorDictBase) -> Trajectory:
         terminated=bool(row["terminated"]),
         info=row["info"],
         branches=tuple(bisect.bisect_left(branch_ids, b) for b in range(1, int(row["num_branches"]))),
+        routing=row["routing"]["by_branch"] if "routing" in row else (),  # release 0.2 had none
     )
 
 

@@ -1,32 +1,16 @@
 """Runs calls into environments beside the engine, and gives up on those that hang."""
 
-import ctypes
-import queue
-import threading
-import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from typing import Any, Generic, NamedTuple, TypeVar
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+from fastrl.user_code.calling import Call, Caller, Outcome, TimedOut, attempt, finished
+
+__all__ = ["Outcome", "Workers", "attempt", "within"]
 
 Key = TypeVar("Key")
 
-
-class Outcome(NamedTuple):
-    value: Any = None
-    error: BaseException | None = None
-
-
-class Abandoned(BaseException):
-    """Raised inside a call that ran out of time, so that a busy loop does not hold the GIL for ever."""
-
-
-def attempt(call: Callable[[], Any]) -> Outcome:
-    try:
-        return Outcome(call())
-    except KeyboardInterrupt:
-        raise
-    except BaseException as error:  # an environment may call sys.exit, or be cancelled
-        return Outcome(error=error)
+CALLER = Caller("fastrl-env", always_interrupt=True)
 
 
 class Workers(Generic[Key]):
@@ -34,67 +18,36 @@ class Workers(Generic[Key]):
 
     def __init__(self, limit: int, timeout: float) -> None:
         self._limit, self._timeout = limit, timeout
-        self._waiting: deque[tuple[Key, Callable[[], Any]]] = deque()
-        self._running: dict[threading.Thread, tuple[Key, float]] = {}  # oldest first
-        self._done: queue.SimpleQueue[tuple[threading.Thread, Outcome]] = queue.SimpleQueue()
+        self._waiting: deque[tuple[Key, Callable[[], Any], str]] = deque()
+        self._running: dict[Call, Key] = {}
 
-    def start(self, key: Key, call: Callable[[], Any]) -> None:
-        self._waiting.append((key, call))
+    def start(self, key: Key, call: Callable[[], Any], what: str = "an environment") -> None:
+        self._waiting.append((key, call, what))
         self._fill()
 
-    def finished(self, wait: bool) -> Iterator[tuple[Key, Outcome]]:
-        """The calls that have returned, raised or timed out by now; with `wait`, at least one."""
-        while self._running:
-            oldest, (_, deadline) = next(iter(self._running.items()))
-            try:
-                thread, outcome = self._done.get(wait, max(0.0, deadline - time.monotonic()))
-            except queue.Empty:
-                if time.monotonic() < deadline:
-                    if wait:
-                        continue
-                    return
-                _abandon(oldest)
-                late = TimeoutError(f"no answer in {self._timeout:g} s; --env-timeout sets the limit")
-                thread, outcome = oldest, Outcome(error=late)
-            if thread in self._running:  # or it was given up on
-                key, _ = self._running.pop(thread)
-                self._fill()
-                wait = False
-                yield key, outcome
+    def finished(self, wait: bool) -> list[tuple[Key, Outcome]]:
+        """Returns the calls that have returned, raised or timed out; with `wait`, at least one."""
+        over = [(self._running.pop(call), _explained(call)) for call in finished(self._running, wait)]
+        self._fill()
+        return over
 
     def abandon(self) -> None:
         self._waiting.clear()
-        for thread in self._running:
-            _abandon(thread)
-        self._running.clear()
+        while self._running:
+            self._running.popitem()[0].abandon()
 
     def _fill(self) -> None:
         while self._waiting and len(self._running) < self._limit:
-            key, call = self._waiting.popleft()
-            thread = threading.Thread(target=self._run, args=[call], name="fastrl-env", daemon=True)
-            self._running[thread] = (key, time.monotonic() + self._timeout)
-            thread.start()
-
-    def _run(self, call: Callable[[], Any]) -> None:
-        try:
-            self._done.put((threading.current_thread(), Outcome(call())))
-        except Abandoned:
-            pass
-        except BaseException as error:
-            self._done.put((threading.current_thread(), Outcome(error=error)))
+            key, call, what = self._waiting.popleft()
+            self._running[CALLER.start(what, call, seconds=self._timeout)] = key
 
 
 def within(seconds: float, call: Callable[[], Any]) -> Outcome:
-    """One call, on a thread of its own."""
-    workers = Workers[None](1, seconds)
-    try:
-        workers.start(None, call)
-        return next(workers.finished(wait=True))[1]
-    finally:
-        workers.abandon()
+    """Makes one call, on a thread of its own."""
+    return _explained(CALLER.start("an environment", call, seconds=seconds))
 
 
-def _abandon(thread: threading.Thread) -> None:
-    """The exception arrives when the thread next runs Python. One stuck in native code stays, as a daemon."""
-    if thread.is_alive() and thread.ident is not None:
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident), ctypes.py_object(Abandoned))
+def _explained(call: Call) -> Outcome:
+    if isinstance((outcome := call.wait()).error, TimedOut):
+        return Outcome(error=TimeoutError(f"no answer in {call.seconds:g} s; --env-timeout sets the limit"))
+    return outcome

@@ -1,31 +1,41 @@
 """Evaluating a model, or one before and after training, as a job of its own."""
 
-from collections.abc import Sequence
+import contextlib
+import tempfile
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fastrl.envs.data.addition import addition_problems
-from fastrl.envs.data.problems import hold_out
-from fastrl.models.loading import load_model, load_tokenizer
+from fastrl.config.files import load_config, read_config, read_run_config
+from fastrl.config.sampling import SamplingSettings
+from fastrl.config.train import EvalConfig, TrainConfig
+from fastrl.data.problems import hold_out
+from fastrl.demos.addition import addition_problems
+from fastrl.models.loading import load_tokenizer
 from fastrl.rollout import evaluation
 from fastrl.rollout.collector import Collector
 from fastrl.rollout.episode import MakeEnv
-from fastrl.train import probes, run_folder, setup, tasks, warm_up
-from fastrl.train.config import EvalConfig, TrainConfig
-from fastrl.train.config_files import load_config, read_config
-from fastrl.train.distributed import require_one_process
-from fastrl.train.progress import Display
-from fastrl.train.settings.sampling import SamplingSettings
+from fastrl.run import folder as run_folder
+from fastrl.run.display import Display
+from fastrl.run.run import require_one_process
+from fastrl.train import probes, setup, tasks
+from fastrl.train.exporting import export, is_checkpoint
+from fastrl.train.prompts import check_prompts
 from fastrl.types import Problem, Trajectory
 
 ENV_EPISODES = 100  # unless a limit is given
 
 
 def evaluate(
-    config: EvalConfig, *, rewards: tasks.Rewards = None, env: MakeEnv | None = None, quiet: bool = False
+    config: EvalConfig,
+    *,
+    rewards: tasks.Rewards = None,
+    env: MakeEnv | None = None,
+    agent: tasks.Agent | None = None,
+    quiet: bool = False,
 ) -> dict[str, Any]:
-    """Accuracy, pass@k and lengths on `config.data`, held-out seeds, or the built-in sums.
+    """Measures accuracy, pass@k and lengths on `config.data`, held-out seeds, or the built-in sums.
 
     The probes are under "templates". With a baseline or a run, all that is under "before" and "after".
     """
@@ -35,37 +45,60 @@ def evaluate(
             raise FileExistsError(f"{config.out} exists: choose another --out")
         run_folder.check_writable(Path(config.out).parent)
     config, problems = (config, None) if config.run is None else _as_in_the_run(config, Path(config.run))
-    config = tasks.naming(config, env)
-    make_env = tasks.env_factory(config, env)
+    config = tasks.naming(config, env, agent)
+    make_env, agent = tasks.env_factory(config, env), tasks.load_agent(config, agent)
     if problems is not None:
         problems = problems[: config.limit]
     elif config.data is not None:
-        problems = tasks.file_problems(config, config.data)[: config.limit]
+        problems = tasks.file_problems(_with_tokenizer(config), config.data)[: config.limit]
     elif make_env:
         problems = [Problem("")] * (config.limit or ENV_EPISODES)
     else:
-        quick_start = load_config()
-        problems = addition_problems(config.limit or quick_start.eval_size)[1]
-        if "max_tokens" not in config.model_fields_set:
-            config = config.model_copy(update={"max_tokens": quick_start.max_tokens})
-    problems = tasks.with_held_out_seeds(problems) if make_env else problems
+        default = load_config()
+        problems = addition_problems(config.limit or default.eval_size)[1]
+        if "max_tokens" not in config.model_fields_set and not agent:
+            config = config.model_copy(update={"max_tokens": default.max_tokens})
+    problems = tasks.with_held_out_seeds(problems) if make_env or agent else problems
     scorer = tasks.make_scorer(config, rewards, problems[0])
 
     with Display(quiet) as display:
 
         def measure(model: str, **labels: str) -> dict[str, Any]:
             display.activity(f"loading {model}")
-            settings = config.model_copy(update={"model": model})
-            collector = setup.make_collector(settings, load_model(model, "auto"), scorer, make_env)
-            return _measure(settings, collector, problems, display, labels)
+            with _as_a_model(model) as folder:
+                settings, task = (
+                    config.model_copy(update={"model": folder}),
+                    tasks.Task([], problems, scorer, make_env, agent),
+                )
+                collector = setup.make_collector(settings, setup.load_engine(settings), task)
+                return _measure(settings, collector, problems, display, labels)
 
         if config.baseline is None:
             return measure(config.model)
-        load_tokenizer(config.model)  # a wrong name should not surface after all the baseline's episodes
+        if not is_checkpoint(config.model):  # a wrong name should not surface after the baseline's episodes
+            load_tokenizer(config.model)
         return {
             "before": measure(config.baseline, when="before"),
             "after": measure(config.model, when="after"),
         }
+
+
+def _with_tokenizer(config: EvalConfig) -> EvalConfig:
+    """A checkpoint has the tokenizer of the model that its run began with."""
+    if not is_checkpoint(config.model):
+        return config
+    run = Path(config.model).absolute().parents[1]
+    return config.model_copy(update={"model": run_folder.starting_model(run, read_run_config(run).model)})
+
+
+@contextlib.contextmanager
+def _as_a_model(name: str) -> Iterator[str]:
+    if not is_checkpoint(name):
+        yield name
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        export(name, Path(folder, "model"))
+        yield str(Path(folder, "model"))
 
 
 def _measure(
@@ -86,10 +119,10 @@ def _measure(
         return trajectories
 
     templates = probes.templates_for(collector) if config.probes else []
-    setup.check_prompts(collector, problems)
+    check_prompts(config, collector.engine, problems)
     for name in templates:
-        with probes.under_template(collector, name) as templated:
-            setup.check_prompts(templated, problems)
+        with probes.under_template(collector, name):
+            check_prompts(config.model_copy(update={"chat_template": True}), collector.engine, problems)
 
     figures = {}
     for name in templates:
@@ -104,10 +137,10 @@ def _measure(
 
 
 def _as_in_the_run(config: EvalConfig, run: Path) -> tuple[EvalConfig, list[Problem] | None]:
-    """The run's settings, but for those that were given; and its held-out problems, if they are a file's."""
+    """Returns the run's settings, but for those given, and its held-out problems if a file holds them."""
     if not run_folder.is_run(run):
         raise FileNotFoundError(f"{run} is not a run folder: it needs config.toml and metrics.jsonl")
-    given = config.model_dump(include=config.model_fields_set)
+    given = {name: getattr(config, name) for name in config.model_fields_set}
     shared = SamplingSettings.model_fields.keys()
     task = {name: given.pop(name) for name in shared - {"model", "seed"} if name in given}
     trained = read_config(TrainConfig, run / "config.toml", task)
@@ -116,17 +149,20 @@ def _as_in_the_run(config: EvalConfig, run: Path) -> tuple[EvalConfig, list[Prob
             f"{run} has several tasks, a judge or a reward model, so --run cannot tell what to measure: "
             "give --baseline and --model instead"
         )
-    settings: dict[str, Any] = trained.model_dump(include={*shared}) | {
+    settings: dict[str, Any] = {name: getattr(trained, name) for name in shared} | {
         "model": run / "model",
-        "baseline": run / warm_up.FOLDER if trained.sft_steps else trained.model,
+        "baseline": run_folder.starting_model(run, trained.model),
         "samples": trained.eval_samples,
         "temperature": trained.eval_temperature,
     }
     if "data" in task:
         return EvalConfig(**settings | given), None
-    settings["limit"] = trained.eval_size or None
+    if trained.eval_data:
+        settings["data"] = trained.eval_data
+    elif trained.data is None:
+        settings["limit"] = trained.eval_size or None
     config = EvalConfig(**settings | given)
-    if trained.data is None:
+    if trained.eval_data or trained.data is None:
         return config, None
     if not trained.eval_size:
         raise ValueError(f"{run} trained on all of {trained.data}: give other problems with --data")

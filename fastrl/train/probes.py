@@ -77,7 +77,7 @@ def reflects(trajectory: Trajectory) -> bool:
 
 
 def reflection(trajectories: Sequence[Trajectory]) -> dict[str, float]:
-    """The `FIGURES`, without those that no episode bears on."""
+    """Returns the `FIGURES`, without those that no episode bears on."""
     answers = [(t.group, reflects(t), grade >= 1) for t, grade in grades(trajectories)]
     by_problem: dict[int, tuple[list[bool], list[bool]]] = defaultdict(lambda: ([], []))
     for problem, reflected, right in answers:

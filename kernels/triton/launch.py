@@ -49,6 +49,12 @@ def multiprocessors(device: torch.device) -> int:
     return 4  # few enough for the interpreter, and enough that small tests reach the split paths
 
 
+@functools.cache
+def can_overlap(device: torch.device) -> bool:
+    """Whether a kernel can start before the one ahead of it ends: CUDA's programmatic dependent launch."""
+    return not INTERPRETED and triton.runtime.driver.active.get_current_target().arch >= 90
+
+
 def cdiv(size: int, block: int) -> int:
     """`triton.cdiv` without its call overhead, which is microseconds."""
     return -(-size // block)

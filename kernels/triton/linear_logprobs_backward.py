@@ -57,12 +57,13 @@ def linear_logprobs_backward(
     grad_bias: Tensor | None,
     scale: float,
     softcap: float,
+    accumulate: bool = False,
 ) -> None:
     total_rows, (vocab, width) = hidden.shape[0], weight.shape
     if grad_bias is not None:
         grad_bias.zero_()
     if total_rows == 0:
-        if grad_weight is not None:
+        if grad_weight is not None and not accumulate:
             grad_weight.zero_()
         return
 
@@ -94,6 +95,6 @@ def linear_logprobs_backward(
             if grad_hidden is not None:
                 matmul(panel, weight[columns], grad_hidden[rows], first > 0, tf32)
             if grad_weight is not None:
-                matmul(panel.T, states, grad_weight[columns], top > 0, tf32)
+                matmul(panel.T, states, grad_weight[columns], accumulate or top > 0, tf32)
             if grad_bias is not None and sums is not None:
                 grad_bias[columns] += sums.sum(0)

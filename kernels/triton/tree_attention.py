@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fastrl_triton import flash
 from fastrl_triton.launch import cdiv, launch, power_of_two
-from fastrl_triton.tree_blocks import FAR, next_key_run, summarise, visible
+from fastrl_triton.tree_blocks import FAR, Summaries, next_key_run, summarise, visible
 
 
 @triton.jit(do_not_specialize=["length"])
@@ -59,6 +59,7 @@ def tree_attention_forward(
     out: Tensor,
     lse: Tensor,
     window: int,
+    summaries: Summaries | None = None,
 ) -> None:
     """q and out are [T, heads, D], k and v [T, kv_heads, D], each with any token stride. `window` 0 is off.
 
@@ -69,7 +70,7 @@ def tree_attention_forward(
         return
     tile = _tiling(q)
     tensors = (q, k, v, out)
-    tree = (positions, subtree_end, summarise(positions, subtree_end, tile["STREAMED"]))
+    tree = (positions, subtree_end, summarise(positions, subtree_end, tile["STREAMED"], summaries))
     sizes = (length, window or None, flash.score_rate(head_size), heads, k.shape[1], head_size)
     strides = tuple(x.stride(0) for x in tensors)
     launch(

@@ -12,7 +12,7 @@ from torch import Tensor
 from fastrl_triton.flash import load_vectors, score_rate, store_vectors
 from fastrl_triton.launch import cdiv, launch, power_of_two
 from fastrl_triton.numerics import LN_2, dot, narrow
-from fastrl_triton.tree_blocks import FAR, next_key_run, next_query_run, summarise, visible
+from fastrl_triton.tree_blocks import FAR, Summaries, next_key_run, next_query_run, summarise, visible
 
 
 @triton.jit(do_not_specialize=["length"])
@@ -117,13 +117,14 @@ def tree_attention_backward(
     grad_k: Tensor,
     grad_v: Tensor,
     window: int,
+    summaries: Summaries | None = None,
 ) -> None:
     """Arguments are as in `tree_attention_forward`. Each gradient has its own token stride too."""
     (length, heads, head_size), kv_heads = q.shape, k.shape[1]
     if length == 0:
         return
     tile = _tiling(q)
-    tree = (positions, subtree_end, summarise(positions, subtree_end, tile["STREAMED"]))
+    tree = (positions, subtree_end, summarise(positions, subtree_end, tile["STREAMED"], summaries))
     sizes = (length, window or None, score_rate(head_size), heads, kv_heads, head_size)
     baselines = torch.empty_like(lse)
     # A prompt's keys are seen by its whole group. One program for all their query heads would run on alone

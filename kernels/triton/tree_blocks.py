@@ -14,6 +14,8 @@ from fastrl_triton.launch import cdiv, launch
 SCAN = tl.constexpr(128)  # blocks examined at once
 FAR = tl.constexpr(1 << 30)
 
+Summaries = dict[int, tuple[Tensor, ...]]  # of one forest, by the size of their blocks
+
 
 @triton.jit
 def visible(query, query_position, key, key_position, key_end, window):
@@ -67,8 +69,17 @@ def _summary_kernel(
     tl.store(lowest + blocks, tl.min(position, 1), inside)
 
 
-def summarise(positions: Tensor, subtree_end: Tensor, block: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def summarise(
+    positions: Tensor, subtree_end: Tensor, block: int, known: Summaries | None
+) -> tuple[Tensor, ...]:
     """For each block: its furthest subtree end, highest and lowest position, and where its tree starts."""
+    known = {} if known is None else known
+    if block not in known:
+        known[block] = _summary(positions, subtree_end, block)
+    return known[block]
+
+
+def _summary(positions: Tensor, subtree_end: Tensor, block: int) -> tuple[Tensor, ...]:
     length = len(positions)
     blocks = cdiv(length, block)
     reach, highest, lowest = (positions.new_empty(blocks) for _ in range(3))

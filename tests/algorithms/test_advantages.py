@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from fastrl.algorithms import ALGORITHMS
 from fastrl.algorithms.experience import Experience, Turns
+from fastrl.types import Trajectory, Turn
 
 CENTRED = ["dr_grpo", "grpo", "rloo", "reinforce++", "dapo", "gspo"]
 
@@ -105,3 +106,19 @@ def test_advantages_match_plain_python(name, episodes, with_kl):
     penalties = penalties if with_kl and name in ("rloo", "reinforce++") else None
     expected = oracle(name, rewards, groups, lengths, penalties or [[0] * 10] * len(rewards))
     assert flat(advantages(name, rewards, groups, lengths, penalties)) == pytest.approx(expected, abs=1e-6)
+
+
+def test_gdpo_is_blind_to_the_scale_of_each_reward_and_leaves_flat_groups_at_zero():
+    def gdpo(scale):
+        paid = [(0, 1, 0.3, 2), (0, 0, 0.5, 1), (0, 0, None, 7), (1, 0.1, 0.1, 0.1), (1, 0.1, 0.1, 0.1)]
+        episodes = []
+        for group, right, short, won in paid:
+            info = {"rewards": {"right": right, "short": short and short * scale}, "env_reward": won}
+            episodes.append(Trajectory([1, 2], [Turn(1, 2, 1.0)], [0.0], group, info=info))
+        return ALGORITHMS["gdpo"].advantages(Experience.of(episodes, 1, reward_weights=[1, 0.5])).tolist()
+
+    right, short, won = ([(x - fmean(xs)) / stdev(xs) for x in xs] for xs in ([1, 0, 0], [3, 5], [2, 1, 7]))
+    total = [a + b / 2 + c for a, b, c in zip(right, [*short, 0], won, strict=True)] + [0, 0]
+    for scale in (1, 1000):
+        assert gdpo(scale) == pytest.approx([x / stdev(total) for x in total], abs=1e-3)
+        assert gdpo(scale)[3:] == [0, 0]

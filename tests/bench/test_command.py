@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -63,7 +64,7 @@ def test_the_report_fills_the_page_and_keeps_its_text(smoke, tmp_path, monkeypat
     monkeypatch.setattr(sys, "argv", ["report", str(smoke), str(page)])
     report.main()
     text = page.read_text()
-    assert all(part in text for part in ("## Method", "smoke run", "no figure for TRL", "10x length"))
+    assert all(part in text for part in ("## Method", "smoke run", "no figure for TRL", "not run"))
     assert sorted(path.name for path in (tmp_path / "plots").iterdir()) == ["ops.png", "scaling.png"]
     report.main()
     assert page.read_text() == text
@@ -102,6 +103,11 @@ def test_the_report_names_the_cpu_of_each_case_and_keeps_the_other_cpus_cases(sm
     other.write_text(json.dumps({"machine": saved["machine"] | {"cpu": "Abacus"}, "cases": newer}))
     both = report.gather([other, smoke])
     assert both["cases"].keys() == saved["cases"].keys()
-    assert "Instead on Abacus" in report.setting(both)
-    assert {row.split("`")[1] for row in report.targets(both).splitlines() if "Abacus" in row} == {"gae"}
-    assert report.details(both, "ops").count("on Abacus") == 1
+    letter = re.search("CPU (.): Abacus", report.setting(both))[1]
+    assert f"| {letter} " in report.comparison(both, [report.Row("Advantages", "gae", ("fastrl",))])
+    rows = [report.Row("The loss", "ppo-loss", ("eager PyTorch",)), report.Row("Absent", "logprobs")]
+    *_, only = table = report.comparison(both, rows).splitlines()
+    ratio = both["cases"]["ppo-loss"]["contenders"]["eager PyTorch"]["ratio"]
+    assert len(table) == 3
+    assert f"| {letter} " not in only
+    assert float(only.split("**")[1].removesuffix("x")) == pytest.approx(ratio, rel=0.01, abs=0.01)

@@ -33,7 +33,7 @@ def test_right(target):
 BARE = """
 import sys
 sys.modules.update(dict.fromkeys(["pydantic", "tomli_w", "math_verify", "rich", "pyarrow", "scipy"]))
-import fastrl.train.loop, fastrl.cli.bench
+import fastrl.learner, fastrl.learner.losses, fastrl.cli.bench
 """
 
 
@@ -79,7 +79,7 @@ def run_on(gpu, monkeypatch, name, cases, *args, **statuses):
             return {"status": statuses.get(stage, "passed"), "cases": cases}
 
         monkeypatch.setitem(gpu.STAGES, stage, report)
-    return gpu.main(args), json.loads(out.read_text())
+    return gpu.main([*args, "--only", *gpu.STAGES]), json.loads(out.read_text())
 
 
 def test_without_a_gpu_it_says_so(gpu, monkeypatch):
@@ -122,6 +122,18 @@ def test_targets_bind_on_an_h100(gpu, monkeypatch, name, case, contender, entry,
     others = [(x["case"], x["against"], x["status"]) for x in results["targets"] if x["status"] != "met"]
     assert others == [(case, contender, status)]
     assert code == (name == "an H100" and status != "absent")
+
+
+@pytest.mark.parametrize(("with_vllm", "status"), [(False, "missed"), (True, "met")])
+def test_a_step_is_held_to_trl_only_with_vllm(gpu, with_vllm, status):
+    figures = {
+        "fastrl:job": {"seconds": 1.0, "planned_gib": 10.0, "peak_gib": 11.5},
+        "transformers:job": {"seconds": 4.0},
+        "TRL:job": {"seconds": 2.5, "with_vllm": with_vllm},
+    }
+    decode = {"fast": {"over_read": 1.4}, "slow": {"over_read": 1.6}}
+    targets = gpu.gpu_targets.check({"steps": {"figures": figures}, "decode": {"figures": decode}}, {})
+    assert [target["status"] for target in targets] == ["missed", status, "met", "missed"]
 
 
 def test_a_deadline_ends_a_job_and_its_children(gpu, workspace):
@@ -196,6 +208,6 @@ def test_the_paged_cases_agree_with_their_peers(name, tmp_path):
     assert peer["difference"] < 2e-2
 
 
-def test_the_loop_and_the_benchmarks_import_on_a_bare_machine():
+def test_the_learner_and_the_benchmarks_import_on_a_bare_machine():
     done = subprocess.run([sys.executable, "-c", BARE], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -21,7 +21,7 @@ TINY = "--sft-steps 2 --sft-episodes 2 --steps 1 --prompts-per-step 2 --eval-siz
     ],
 )
 def test_a_recipe_takes_a_step_and_can_be_probed(fastrl, read, monkeypatch, recipe):
-    monkeypatch.setattr("fastrl.train.warm_up.TOKENIZER_EPISODES", 8)
+    monkeypatch.setattr("fastrl.methods.warm_up.TOKENIZER_EPISODES", 8)
     assert fastrl(f"train {recipe} {TINY}").status == 0
     (step,), summary = read("run/metrics.jsonl"), read("run/summary.json")
     assert (step["lost_episodes"], summary["eval_metric"]) == (0, "score")

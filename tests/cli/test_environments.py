@@ -1,5 +1,6 @@
 import json
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from safetensors.torch import load_file
 from fastrl.envs import make
 from fastrl.train import EvalConfig, TrainConfig, evaluate, load_config
 from fastrl.train import train as run_training
+from fastrl.train.parts import Minimize
 from fastrl.train.tasks import env_factory
 
 ENVS = """
@@ -43,6 +45,7 @@ def play(fastrl, model):
 
 @pytest.mark.parametrize("algorithm", ["rebn", "ppo", "turn_ppo", "grpo"])
 def test_a_users_environment_is_learnt(play, read, algorithm):
+    Path("envs.py").write_text(ENVS.replace("(Env):", "(Env):\n    inline = True"))  # which is quicker
     assert play(f"--algorithm {algorithm} --steps 12 --eval-samples 4 --eval-every 6").status == 0
     summary, metrics = read("run/summary.json"), read("run/metrics.jsonl")
     assert summary["eval_after"] > summary["eval_before"] + 0.25
@@ -196,6 +199,22 @@ def test_a_warm_up_outlives_some_crashes_but_not_all(flaky):
     assert "a demonstration was lost to IndexError" in result.err
     broken = flaky("--sft-steps 1 --env-args every=1 --out other")
     assert broken.failed_with("demonstrations in a row", "IndexError", "flaky.py")
+
+
+@pytest.mark.parametrize("flags", ["--model scratch:1x32", "--lora-rank 2"])
+def test_a_stopped_warm_up_goes_on_where_it_was(flaky, fastrl, monkeypatch, flags):
+    flags += " --env flaky.py:Wordy --max-turns 1 --sft-steps 4 --sft-episodes 2"
+    assert flaky(f"{flags} --out whole").status == 0
+    with monkeypatch.context() as patch:
+        updates = iter([Minimize.update] * 2 + [lambda *_: signal.raise_signal(signal.SIGTERM)])
+        patch.setattr(Minimize, "update", lambda *args: next(updates)(*args))
+        stopped = flaky(f"{flags} --out run")
+    assert stopped.status == 143
+    assert all(text in stopped.err for text in ("after step 2 of 4", "fastrl train --out run --resume"))
+    resumed = fastrl("train --out run --resume")
+    assert [f"warm-up {step}/4" in resumed.out for step in (2, 3)] == [False, True]
+    ours, whole = (Path(run, "start/model.safetensors").read_bytes() for run in ("run", "whole"))
+    assert (ours == whole, Path("run/warm-up").exists()) == (True, False)
 
 
 def test_a_warm_up_stays_within_the_models_context(flaky):

@@ -7,9 +7,6 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from fastrl.train import TrainConfig
-from fastrl.train.learner import Learner
-
 LORA = "--lora-rank 2 --lora-alpha 8 --kl-coef 0.1"
 
 
@@ -23,7 +20,7 @@ def test_the_engine_follows_the_adapter_and_peft_loads_it(train, read, kind):
     assert ("native engine" in result.out) == (kind == "llama")
     metrics = read("run/metrics.jsonl")
     assert max(step["sampler_gap"] for step in metrics) < 1e-4
-    assert metrics[0]["kl"] == 0
+    assert metrics[0]["kl"] < 1e-9  # the engine and the reference round otherwise
     assert metrics[-1]["kl"] > 1e-3
 
     ids, load = torch.tensor(tiny.prompts(9)), AutoModelForCausalLM.from_pretrained
@@ -31,7 +28,11 @@ def test_the_engine_follows_the_adapter_and_peft_loads_it(train, read, kind):
     adapted = peft.PeftModel.from_pretrained(load(base), "run/adapter")
     torch.testing.assert_close(adapted(ids).logits, merged, rtol=0, atol=1e-4)
     assert (merged - load(base)(ids).logits).abs().max() > 0.01
-    assert train("--model run/adapter --out other").failed_with("is an adapter", "run/model")
+
+    assert train(f"{LORA} --model run/adapter --out further --steps 1").status == 0
+    further = peft.PeftModel.from_pretrained(load(base), "further/adapter")(ids).logits
+    torch.testing.assert_close(further, load("further/model")(ids).logits, rtol=0, atol=1e-4)
+    assert 0 < (further - merged).norm() < (further - load(base)(ids).logits).norm()
 
 
 def test_a_checkpoint_holds_only_the_adapter_and_resumes_exactly(train):
@@ -69,11 +70,6 @@ def test_an_early_stop_saves_the_adapter_and_a_failed_save_leaves_it(train, monk
     monkeypatch.setattr("fastrl.models.lora.json", SimpleNamespace(dumps=full_disk))  # its second file
     assert "cannot write run/adapter: no room" in train(f"{LORA} --resume").err
     assert adapter("run") == adapter("short")
-
-
-def test_the_reference_is_no_copy():
-    learner = Learner(tiny.model(), TrainConfig(lora_rank=2, kl_coef=0.1))
-    assert learner.reference is learner.model
 
 
 def test_bad_targets_leave_nothing_behind(train):

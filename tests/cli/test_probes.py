@@ -50,7 +50,7 @@ def test_reflection_may_help_on_each_problem_and_yet_be_right_less_often():
 
 
 def test_the_manual_lists_every_word():
-    manual = " ".join((Path(__file__).parents[2] / "docs" / "evaluation.md").read_text().split())
+    manual = " ".join((Path(__file__).parents[2] / "docs/reference/metrics.md").read_text().split())
     assert ", ".join(probes.REFLECTION_WORDS) in manual
 
 

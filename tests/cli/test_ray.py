@@ -12,8 +12,8 @@ import torch
 from safetensors.torch import load_file
 
 from fastrl import train as api
-from fastrl.train.learner import Learner
-from fastrl.train.on_ray import cluster, pool
+from fastrl.parallel.on_ray import cluster, pool
+from fastrl.train.policy_update import PolicyUpdate
 
 ray = pytest.importorskip("ray")
 
@@ -53,7 +53,7 @@ def _reused_workers(spare_workers, monkeypatch):
 
     def again(blueprint):
         def wipe(worker):
-            vars(worker).pop("_collector", None)
+            vars(worker).pop("_equipment", None)
             worker._blueprint = blueprint
 
         if not spare_workers:
@@ -66,6 +66,7 @@ def _reused_workers(spare_workers, monkeypatch):
 
 
 def assert_same_run(read, one, other, tolerance=0.0):
+    """A run without workers must keep no activations, which would change its rounding."""
     for log in ("episodes.jsonl", "metrics.jsonl"):
         for a, b in zip(read(f"{one}/{log}"), read(f"{other}/{log}"), strict=True):
             a, b = ({key: x for key, x in line.items() if not key.endswith(TIMES)} for line in (a, b))
@@ -82,7 +83,7 @@ def test_a_killed_worker_is_replaced_and_no_staleness_is_the_ordinary_loop(train
     with open("rewards.py", "a") as file:
         file.write(MORTAL)
     Path("data.jsonl").write_text("".join(f'{{"question": "{i % 5}?", "answer": 1}}\n' for i in range(15)))
-    assert train("--out ordinary", "rewards.py:mortal").status == 0
+    assert train("--out ordinary --kept-gib 0", "rewards.py:mortal").status == 0
     Path("life").touch()
     result = train("--rollout-workers 2 --max-staleness 0", "rewards.py:mortal")
     assert result.status == 0, result.err
@@ -101,7 +102,7 @@ def test_an_environment_and_a_reward_from_python_with_lora(model, read):
     small = {"model": model, "steps": 3, "max_tokens": 3, "prompts_per_step": 3, "group_size": 2}
     small |= {"eval_size": 2, "eval_every": 1, "max_turns": 2, "lora_rank": 2, "learning_rate": 0.01}
     small["data"], given = "data.jsonl", {"env": lambda: make("dataset"), "rewards": [low], "quiet": True}
-    api.train(api.TrainConfig(**small, out="ordinary"), **given)
+    api.train(api.TrainConfig(**small, out="ordinary", kept_gib=0), **given)
     api.train(api.TrainConfig(**small, out="run", rollout_workers=2, max_staleness=0), **given)
     assert_same_run(read, "run", "ordinary", 1e-5)
     assert all(step["grad_norm"] for step in read("run/metrics.jsonl"))
@@ -109,13 +110,13 @@ def test_an_environment_and_a_reward_from_python_with_lora(model, read):
 
 @pytest.mark.usefixtures("_reused_workers")
 def test_each_episode_comes_from_the_weights_that_it_names(train, read, monkeypatch):
-    versions, update = [], Learner.update
+    versions, update = [], PolicyUpdate.update
 
     def noting(self, *args):
-        versions.append({name: x.clone() for name, x in self.model.state_dict().items()})
+        versions.append({name: x.clone() for name, x in self.learner.model.state_dict().items()})
         return update(self, *args)
 
-    monkeypatch.setattr(Learner, "update", noting)
+    monkeypatch.setattr(PolicyUpdate, "update", noting)
     assert train("--rollout-workers 2 --max-staleness 2 --steps 5").status == 0
     metrics, oracle = read("run/metrics.jsonl"), tiny.model(tie_word_embeddings=True)
     assert [step["staleness"] for step in metrics] == [0, 1, 2, 2, 2]

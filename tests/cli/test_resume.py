@@ -1,3 +1,4 @@
+import itertools
 import json
 import shutil
 import signal
@@ -8,9 +9,12 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from fastrl.train import checkpoints
-from fastrl.train.learner import Learner
-from fastrl.train.updater import Updater
+from fastrl import Learner
+from fastrl.run import checkpoints
+from fastrl.train import TrainConfig
+from fastrl.train import train as run_training
+from fastrl.train.policy_update import PolicyUpdate
+from fastrl.train.rollouts import HeldOutRewards
 
 
 @pytest.fixture
@@ -78,21 +82,62 @@ def test_a_run_that_fails_keeps_its_weights_and_goes_on(train, fastrl, outcome, 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
 def test_a_signal_during_an_update_waits_for_it(train, outcome, monkeypatch, number, status):
     train("--epochs 2 --out whole")
-    step, handler = Learner._step, signal.getsignal(number)
+    step, handler = Learner.step, signal.getsignal(number)
     with monkeypatch.context() as patch:
 
-        def interrupted(self):
+        def interrupted(self, rate):
             patch.undo()
-            norm = step(self)
+            norm = step(self, rate)
             signal.raise_signal(number)
             return norm
 
-        patch.setattr(Learner, "_step", interrupted)
+        patch.setattr(Learner, "step", interrupted)
         result = train("--epochs 2")
     assert (result.status, "Stopped after step 1 of 4" in result.err) == (status, True)
     assert signal.getsignal(number) == handler
     train("--epochs 2 --resume")
     assert outcome("run") == outcome("whole")
+
+
+def test_a_signal_waits_for_neither_a_backward_pass_nor_an_evaluation(train, outcome, monkeypatch):
+    def terminated(owner, name, call, flags):
+        calls, original = itertools.count(1), getattr(owner, name)
+
+        def signalling(*args, **options):
+            if next(calls) == call:
+                signal.raise_signal(signal.SIGTERM)
+                pytest.fail("the signal waits")
+            return original(*args, **options)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(owner, name, signalling)
+            return train(flags)
+
+    train("--out whole")
+    assert "after step 1 of 4. The weights" in terminated(PolicyUpdate, "update", 2, "").err
+    in_evaluation = terminated(HeldOutRewards, "play", 1, "--resume --eval-every 2")
+    assert (in_evaluation.status, "after step 2 of 4. The weights" in in_evaluation.err) == (143, True)
+    train("--resume --eval-every 0")
+    assert outcome("run") == outcome("whole")
+
+
+def test_a_signal_does_not_wait_for_a_callback(train, model):
+    def evaluation_of_my_own(metrics):
+        signal.raise_signal(signal.SIGTERM)
+        pytest.fail("the signal waits")
+
+    config = TrainConfig(model=str(model), max_tokens=1, prompts_per_step=1, eval_size=0, out="run")
+    with pytest.raises(SystemExit, match="143"):
+        run_training(config, callbacks=[evaluation_of_my_own], quiet=True)
+    assert [checkpoints.step_of(path) for path in checkpoints.saved(Path("run"))] == [1]
+
+
+def test_sigterm_is_not_lost_to_a_bare_except_and_its_repeats_spare_the_saving(train, monkeypatch):
+    Path("fault").write_text("2 exec('try: signal.raise_signal(15)\\nexcept: pass') or [0, 1] * 8")
+    write = checkpoints.save_file
+    monkeypatch.setattr(checkpoints, "save_file", lambda *a: (signal.raise_signal(signal.SIGTERM), write(*a)))
+    result = train()
+    assert (result.status, "after step 1 of 4. The weights so far" in result.err) == (143, True)
 
 
 def test_sigterm_inside_an_environment_is_not_taken_for_its_fault(fastrl, model):
@@ -109,7 +154,7 @@ def test_sigterm_inside_an_environment_is_not_taken_for_its_fault(fastrl, model)
 
 def test_a_second_signal_does_not_wait(train, monkeypatch):
     train("--steps 1 --save-every 1")
-    monkeypatch.setattr(Learner, "_step", lambda _: [signal.raise_signal(signal.SIGINT) for _ in range(2)])
+    monkeypatch.setattr(Learner, "step", lambda *_: [signal.raise_signal(signal.SIGINT) for _ in range(2)])
     assert "Stopped after step 1 of 4" in train("--resume").err
 
 
@@ -126,7 +171,14 @@ def test_a_failure_in_the_last_evaluation_loses_nothing(train, outcome):
 def test_diverged_weights_do_not_replace_sound_ones(train, outcome, monkeypatch, save_every):
     train("--steps 1 --save-every 1")
     sound = outcome("run")[-1]
-    monkeypatch.setattr(Learner, "_step", lambda self: self.parameters[-1].data.fill_(torch.nan).sum().item())
+    step = Learner.step
+
+    def diverge(self, rate):
+        metrics = step(self, rate)
+        self.model.model.norm.weight.data.fill_(torch.nan)
+        return metrics
+
+    monkeypatch.setattr(Learner, "step", diverge)
     result = train(f"--resume --save-every {save_every}")
     assert all(text in result.err for text in ("diverged", "step-00000001", "NaN"))
     assert [int(path.stem[-1]) for path in checkpoints.saved(Path("run"))] == [1, 2][: 1 + save_every]
@@ -151,6 +203,9 @@ def test_what_cannot_be_resumed_is_refused(train, fastrl, outcome):
     assert fastrl("train --resume").failed_with("needs --out")
     assert train("--resume --steps 1").failed_with("it is at 2")
     Path("data.jsonl").write_text(data.replace("?", "!"))
+    assert train("--resume").failed_with("prompts in data.jsonl have changed")
+    held_out = {f"{i} + 1?" for i in range(10)} - {episode["prompt"] for episode in before[1]}
+    Path("data.jsonl").write_text(data.replace(min(held_out), "other"))
     assert train("--resume").failed_with("prompts in data.jsonl have changed")
     Path("data.jsonl").write_text(data)
     for path in checkpoints.saved(Path("run")):
@@ -195,11 +250,13 @@ def test_a_checkpoint_of_a_later_format_is_not_taken_for_damaged(train, monkeypa
     assert train("--resume").failed_with("step-00000002", "needs a newer fastrl")
 
 
-def test_a_model_with_no_summary_and_no_checkpoint_is_trained_again(train, outcome):
+@pytest.mark.parametrize(("lost", "said"), [("s*.json", "after step 4"), ("[sf]*.*", "starting again")])
+def test_a_kill_in_the_last_evaluation_costs_only_that(train, outcome, lost, said):
     train()
     whole = outcome("run")
-    Path("run/summary.json").unlink()  # as a kill in the last evaluation leaves it
-    assert "starting again" in train("--resume").out
+    for path in Path("run").glob(lost):  # the summary, and the final state that release 0.2.0 did not write
+        path.unlink()
+    assert said in train("--resume").out
     assert outcome("run") == whole
 
 
@@ -249,14 +306,14 @@ def test_ten_skips_in_a_row_stop_the_run(train, read):
 def test_the_other_learners_skip_too(fastrl, model, read, monkeypatch, command):
     row = '{"prompt": "%d", "completion": "a", "chosen": "a", "rejected": "b"}\n'
     Path("pairs.jsonl").write_text("".join(row % i for i in range(10)))
-    step = Updater._step
+    step = Learner.step
 
-    def spoilt(self):
-        if (self.applied, self.skipped) == (1, 0):
-            self.parameters[-1].grad.fill_(torch.nan)
-        return step(self)
+    def spoilt(self, rate):
+        if (self.updates, self.skipped) == (1, 0):
+            [*self.model.parameters()][-1].grad.fill_(torch.nan)
+        return step(self, rate)
 
-    monkeypatch.setattr(Updater, "_step", spoilt)
+    monkeypatch.setattr(Learner, "step", spoilt)
     result = fastrl(f"{command} --model {model} --data pairs.jsonl --steps 3 --out run")
     assert (result.status, "this update is skipped" in result.err) == (0, True)
     assert [line.get("skipped_updates") for line in read("run/metrics.jsonl")] == [None, 1, None]
@@ -266,15 +323,15 @@ def test_the_other_learners_skip_too(fastrl, model, read, monkeypatch, command):
 def test_half_an_update_is_not_saved(train, outcome, monkeypatch):
     train("--epochs 2 --out whole")
     train("--epochs 2 --steps 1 --save-every 1")
-    step = Learner._step
+    step = Learner.step
 
-    def failing(self):
-        if self.applied == 3:  # the second epoch of step 3
+    def failing(self, rate):
+        if self.updates == 3:  # the second epoch of step 3
             raise MemoryError
-        return step(self)
+        return step(self, rate)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Learner, "_step", failing)
+        patch.setattr(Learner, "step", failing)
         assert "half done" in train("--epochs 2 --resume").err
     assert "resuming after step 2" in train("--epochs 2 --resume").out
     assert outcome("run") == outcome("whole")

@@ -19,7 +19,7 @@ def test_the_run_folder(train, read, model):
     assert (result.status, result.err) == (0, "")
     assert all(text in result.out for text in ("step 4/4", "tokens/s", "held-out score", "run/model"))
     names = {"config.toml", "metrics.jsonl", "episodes.jsonl", "summary.json", "checkpoints", "model"}
-    assert {path.name for path in Path("run").iterdir()} == names
+    assert {path.name for path in Path("run").iterdir()} == names | {"inputs.json"}
     assert sorted(path.stem for path in Path("run/checkpoints").iterdir()) == [
         "step-00000003",
         "step-00000004",

@@ -4,7 +4,8 @@ import pytest
 import tiny
 import torch
 
-from fastrl.train import run_folder
+from fastrl.chat import ChatFormat
+from fastrl.run import folder as run_folder
 
 
 def contents():
@@ -57,6 +58,24 @@ def test_a_bad_row_is_named_before_training(train, row, cause):
     assert not Path("run").exists()
 
 
+@pytest.mark.filterwarnings("default:fastrl")
+def test_long_rows_are_named_or_skipped(train, fastrl, read, monkeypatch):
+    with open("data.jsonl", "a") as file:
+        file.writelines(f'{{"question": "{"x" * size}", "answer": 1}}\n' for size in (220, 5_000_000))
+    longest, encode = [0], ChatFormat.encode
+    monkeypatch.setattr(
+        ChatFormat, "encode", lambda c, text, **how: longest.append(len(text)) or encode(c, text, **how)
+    )
+    assert train().failed_with("line 12: the prompt is too long for a context", "--max-prompt-tokens 255")
+    refused = train("--cache-gib 0.0001")
+    assert refused.failed_with("line 11", "line 12", "too long for the cache", "1 more", "raise --cache-gib")
+    result = train(f"--cache-gib 0.0001 {refused.err.partition('rows with ')[2]}")
+    assert (result.status, "2 of 12 prompts have over" in result.err) == (0, True)
+    assert len({episode["prompt"] for episode in read("run/episodes.jsonl")}) == 8
+    assert fastrl("eval --run run").status == 0
+    assert max(longest) < 100_000
+
+
 def test_data_without_answers_is_refused_before_the_model_loads(train):
     Path("data.jsonl").write_text('{"prompt": "a", "gold": 1}\n{"prompt": "b", "gold": 2}')
     assert train("--model ./absent", reward="math").failed_with("'answer'", "gold", "--answer-column")
@@ -82,10 +101,11 @@ def test_an_existing_folder_is_never_written_over(train):
     train("--steps 1")
     Path("mine").mkdir()
     Path("mine/config.toml").write_text("# my notes\nsteps = 1")
+    Path("run/final-state.safetensors").unlink()  # which release 0.2.0 did not write
     before = contents()
+    assert train("--resume --steps 2").failed_with("kept no checkpoint", "--model run/model")
     assert train().failed_with("run exists", "--resume")
     assert train("--resume --steps 1").status == 0
-    assert train("--resume --steps 2").failed_with("kept no checkpoint", "--model run/model")
     assert train("--resume --seed 1").failed_with("seed = 0, not 1")
     assert train("--out mine --resume").failed_with("mine exists")
     assert contents() == before

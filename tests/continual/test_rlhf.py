@@ -1,4 +1,5 @@
 import json
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -7,10 +8,12 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from fastrl.cli import main
+from fastrl.demos.reviews import BLAME, PRAISE, review_prompts, reviews
 from fastrl.rewards import RewardError, RewardModel
 from fastrl.train import load_config, train
-from fastrl.train.rlhf.loop import RlhfLoop
-from fastrl.train.rlhf.reviews import BLAME, PRAISE, review_prompts, reviews
+from fastrl.train.parts import Minimize
+from fastrl.train.policy_update import PolicyUpdate
+from fastrl.train.rollouts import HeldOutRewards
 
 SMALL = {"sft_steps": 2, "sft_episodes": 2, "reward_pairs": 20, "steps": 3, "prompts_per_step": 4}
 SMALL |= {"max_tokens": 4, "eval_size": 4, "eval_every": 0, "learning_rate": 1e-3, "out": "run"}
@@ -25,8 +28,8 @@ def test_the_reward_model_pays_and_the_classifier_scores(lines, monkeypatch):
     for folder, saved in (("judge", judge), ("policy", tiny.model("gpt2"))):
         saved.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
-    seen, sample = [], RlhfLoop.held_out_episodes
-    monkeypatch.setattr(RlhfLoop, "held_out_episodes", lambda *args: seen.append(sample(*args)) or seen[-1])
+    seen, sample = [], HeldOutRewards.play
+    monkeypatch.setattr(HeldOutRewards, "play", lambda *args: seen.append(sample(*args)) or seen[-1])
     summary = train(load_config("rlhf", model="policy", judge="classifier:judge", **SMALL), quiet=True)
 
     def positive(text):
@@ -79,16 +82,45 @@ def test_a_stopped_chain_repeats_no_stage_and_no_question(model, lines, monkeypa
         run("run")
     written, fail_at = Path("run/sft/model/model.safetensors").stat().st_mtime_ns, None
     with monkeypatch.context() as patch:
-        learn = RlhfLoop.learn
-        patch.setattr(RlhfLoop, "learn", lambda loop, x: 1 / 0 if loop.steps_done == 2 else learn(loop, x))
+        updates = iter([PolicyUpdate.update] * 2 + [lambda *_: 1 / 0])
+        patch.setattr(PolicyUpdate, "update", lambda *args: next(updates)(*args))
         with pytest.raises(ZeroDivisionError):
             run("run", resume=True)
+    data = Path("data.jsonl").read_text()
+    Path("data.jsonl").write_text(data.replace("7}", "8}"))
+    with pytest.raises(ValueError, match=r"the examples in data\.jsonl have changed"):
+        run("run", resume=True)
+    Path("data.jsonl").write_text(data.replace("?", "!"))
+    for _ in ("by its checksums", "by its pairs, as in a run of release 0.2.0"):
+        with monkeypatch.context() as patch:
+            patch.delattr("fastrl.train.setup.rl_loop")  # which finds it only if there is a checkpoint
+            with pytest.raises(ValueError, match=r"the prompts in data\.jsonl have changed"):
+                run("run", resume=True)
+        Path("run/inputs.json").unlink(missing_ok=True)
+    Path("data.jsonl").write_text(data)
     assert run("run", resume=True)["eval_after"] == whole["eval_after"]
     assert sorted(asked) == questions
     assert Path("run/sft/model/model.safetensors").stat().st_mtime_ns == written
     assert (
         Path("run/model/model.safetensors").read_bytes() == Path("whole/model/model.safetensors").read_bytes()
     )
+
+
+def test_a_stop_in_an_early_stage_says_how_to_resume_the_chain(model, monkeypatch):
+    updates = iter([Minimize.update, lambda *_: 1 / 0])
+    monkeypatch.setattr(Minimize, "update", lambda *args: next(updates)(*args))
+    with pytest.raises(ZeroDivisionError) as stopped:
+        train(load_config("rlhf", model=model, judge="toys.py:longer", **SMALL | OWN), quiet=True)
+    assert stopped.value.__notes__[-1].endswith("run/sft/model. To go on: fastrl train --out run --resume")
+
+
+def test_every_stage_has_the_settings_of_the_run(model):
+    shared = {"weight_decay": 0.1, "max_grad_norm": 0.5, "train_dtype": "bfloat16", "lora_rank": 2, "seed": 3}
+    settings = SMALL | OWN | shared | {"steps": 1, "system_prompt": "Be kind."}
+    train(load_config("rlhf", model=model, judge="toys.py:longer", **settings), quiet=True)
+    sft, reward = (tomllib.loads(Path(f"run/{name}/config.toml").read_text()) for name in ("sft", "reward"))
+    assert all(sft[k] == reward[k] == x for k, x in shared.items())
+    assert sft["system_prompt"] == "Be kind."
 
 
 def test_the_command_can_leave_out_sft(model, capsys):

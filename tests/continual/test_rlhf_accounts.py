@@ -47,5 +47,14 @@ def test_a_wrong_model_fails_before_any_label_is_asked(model):
     for wrong in ({"model": model, "reward_base": "empty"}, {"model": "scratch:2x64"}):
         config = load_config("rlhf", sft_data="prompts.jsonl", **SMALL | wrong)
         with pytest.raises((ValueError, OSError), match=r"empty|pretrained --model"):
-            train(config, judge=lambda prompt, a, b: 1.0)
+            train(config, judge=lambda prompt, a, b: 1.0, resume=True)
         assert not Path("run").exists()
+
+
+def test_a_long_prompt_fails_before_the_first_stage(model):
+    write("short.jsonl", range(20))
+    write("prompts.jsonl", [*range(20), "x" * 300])
+    config = load_config("rlhf", model=model, sft_data="short.jsonl", **SMALL)
+    with pytest.raises(ValueError, match=r"prompts\.jsonl, line 21: the prompt is too long"):
+        train(config, judge=lambda prompt, a, b: 1.0)
+    assert not Path("run").exists()

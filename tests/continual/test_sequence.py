@@ -1,14 +1,17 @@
 import json
+import signal
+import weakref
 from pathlib import Path
 
 import pytest
 
 from fastrl.cli import main
 from fastrl.envs import make
+from fastrl.methods.continual.sequence import TaskSequence
+from fastrl.methods.continual.stages import make_stages
+from fastrl.methods.continual.transfer import transfer
 from fastrl.rewards import RewardError
-from fastrl.train import EvalConfig, TrainConfig, evaluate, load_config, train
-from fastrl.train.continual.stages import make_stages
-from fastrl.train.continual.transfer import transfer
+from fastrl.train import EvalConfig, TrainConfig, evaluate, load_config, setup, train
 
 SMALL = {"max_tokens": 3, "prompts_per_step": 4, "eval_size": 8, "steps": 3, "learning_rate": 0.01}
 LOW, HIGH = ({"name": name, "data": "data.jsonl", "reward": f"toys.py:{name}"} for name in ("low", "high"))
@@ -74,6 +77,52 @@ def test_a_run_resumes_bit_for_bit_in_a_stage_with_a_critic_and_a_reference(mode
     assert json.loads(Path("run/summary.json").read_text())["scores"] == whole["scores"]
 
 
+def test_a_resumed_run_checks_the_data_of_every_stage_and_ends_a_stage_that_was_being_validated(model):
+    data = Path("data.jsonl").read_text()
+    Path("later.jsonl").write_text(data)
+    first = HIGH | {"target_score": -1, "target_every": 1, "validation_size": 4}
+    settings = config(model, first, LOW | {"data": "later.jsonl", "steps": 1})
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(TaskSequence, "_validate", lambda _: signal.raise_signal(signal.SIGTERM) or 1 / 0)
+        with pytest.raises(SystemExit) as stop:
+            train(settings, quiet=True)
+    assert "after step 1 of 4. The weights so far" in stop.value.__notes__[0]
+    Path("later.jsonl").write_text(data.replace("?", "!"))
+    with pytest.raises(ValueError, match=r"the prompts in later\.jsonl have changed"):
+        train(settings, resume=True, quiet=True)
+    Path("later.jsonl").write_text(data)
+    assert [stage["steps"] for stage in train(settings, resume=True, quiet=True)["stages"]] == [1, 1]
+
+
+def test_a_stage_makes_way_for_the_next_and_a_stop_between_them_loses_nothing(model, monkeypatch):
+    settings = config(model, LOW, LOW | {"lora_rank": 2}, steps=1)
+    train(settings.but(out="whole"), quiet=True)
+    models, load = [], setup.load_learner
+
+    def loading(*args, **options):
+        assert not any(earlier() for earlier in models)
+        if len(models) == 1:
+            models.append(lambda: None)
+            raise KeyboardInterrupt
+        learner = load(*args, **options)
+        models.append(weakref.ref(learner.model))
+        return learner
+
+    with monkeypatch.context() as patch:
+        patch.setattr(setup, "load_learner", loading)
+        with pytest.raises(KeyboardInterrupt) as stop:
+            train(settings, quiet=True)
+    assert "after step 1 of 2. The weights so far" in stop.value.__notes__[0]
+    train(settings, resume=True, quiet=True)
+    assert weights("run/model") == weights("whole/model")
+
+
+def test_a_later_stage_that_cannot_fit_is_refused_at_the_start(model, monkeypatch):
+    monkeypatch.setattr("fastrl.limits.available_memory", lambda: 1 << 26)
+    with pytest.raises(ValueError, match="task 2: this job needs"):
+        train(config(model, LOW, LOW | {"lora_rank": 100_000}), quiet=True)
+
+
 def test_a_supervised_stage_stops_at_its_target(model, lines):
     settings = {
         "learning_rate": 1e-3,
@@ -118,6 +167,8 @@ def test_tasks_inherit_the_settings_above_them():
         ({"target_score": 0.5}, "task 2: .* set validation_size"),
         ({"env": "digits", "env_args": {"rule": "x"}}, "task 2: .* rule must be one of"),
         (LOW | {"data": "bare.jsonl", "supervised": True}, "needs answers, and bare.jsonl"),
+        ({"lora_rank": 2, "lora_targets": ["query"]}, "task 2: lora_targets: .* no layer 'query'"),
+        ({"system_prompt": "x" * 300, **LOW}, "task 2: data.jsonl, line .* too long"),
     ],
 )
 def test_a_fault_in_a_later_task_is_found_before_any_training(model, task, message):

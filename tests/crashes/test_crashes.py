@@ -8,14 +8,14 @@ import pytest
 import tiny
 from crashes import victim
 
-from fastrl.train import checkpoints
+from fastrl.run import checkpoints
 
 RUNS = {
     "one turn": f"train --model ../start {forked.ONE_TURN} --steps 5 --save-every 2",
     "many turns": f"train --model scratch:1x32 --sft-steps 2 --sft-episodes 4 {forked.MANY_TURNS} --steps 3 "
     "--save-every 1 --eval-every 2 --lora-rank 2",
 }
-WRITES = [("log", "append"), ("checkpoint", "save_file"), ("model", "save_model")]
+WRITES = [("log", "append"), ("checkpoint", "save_file"), ("model", "save")]
 
 
 @pytest.fixture(scope="module")

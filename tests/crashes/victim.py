@@ -10,20 +10,22 @@ from pathlib import Path
 
 import forked
 
+from fastrl import Learner
 from fastrl.engine import Engine
-from fastrl.train import base_loop, checkpoints, run_folder
-from fastrl.train.updater import Updater
+from fastrl.run import checkpoints
+from fastrl.run import folder as run_folder
 
 PHASES = {  # the outermost of these functions on the stack says what the run is doing
     "warmed_up": "warm-up",
-    "_assess": "evaluation",
+    "_evaluate": "evaluation",
     "sample": "step",
     "learn": "step",
     "log": "log",
-    "save": "checkpoint",
+    "write_checkpoint": "checkpoint",
     "write_config": "start",
+    "write_final": "end",
     "write_summary": "end",
-    "replace": "model",
+    "export": "model",
 }
 
 
@@ -46,10 +48,9 @@ def watch(on_moment):
         setattr(owner, name, lambda *args, **options: (moment(name), original(*args, **options))[1])
 
     sys.addaudithook(audit)
-    for place in [(Engine, "step"), (Updater, "forward"), (Updater, "_step")]:
+    for place in [(Engine, "step"), (Learner, "forward_backward"), (Learner, "step"), (Learner, "save")]:
         announce(*place)
     announce(checkpoints, "save_file")
-    announce(base_loop, "save_model")
 
 
 def moments(line):

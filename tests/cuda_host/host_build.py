@@ -107,5 +107,8 @@ def run_suite(module, order, *arguments):
     cases = list(ElementTree.parse(report).iter("testcase")) if report.exists() else []
     names = {case: f"{case.get('classname')}::{case.get('name')}" for case in cases}
     passed = [names[case] for case in cases if len(case) == 0]
-    skipped = [names[case] for case in cases if case.find("skipped") is not None]
+    reasons = {names[case]: skip.get("message") for case in cases for skip in case.findall("skipped")}
+    skipped = [
+        name for name, reason in reasons.items() if "has no " not in reason
+    ]  # some ops are Triton's alone
     return Outcome(done.returncode, done.stdout, passed, skipped)

@@ -66,6 +66,17 @@ def test_no_kernel_spills_on_any_architecture(built):
 
 
 @needs_nvcc
+def test_the_gradient_of_logits_is_written_in_vector_stores(tmp_path):
+    options = ["-std=c++17", "-O3", "-arch=sm_90", "--ptx", f"-I{ROOT / 'csrc'}", "-o", tmp_path / "out.ptx"]
+    subprocess.run([NVCC, *options, ROOT / "csrc/cuda/logprobs.cu"], check=True)
+    entries = [
+        x for x in (tmp_path / "out.ptx").read_text().split(".entry ") if "backward" in x.split("(")[0]
+    ]
+    assert len(entries) == 5
+    assert all(re.search(r"st\.global\S*\.v[24]\.", entry) for entry in entries)
+
+
+@needs_nvcc
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
 def test_without_a_gpu_the_module_loads_and_says_why_it_cannot_run(built):
     source = """

@@ -10,6 +10,7 @@ SUITE = [
     "tests/ops",
     "tests/paged",
     "tests/engine/test_gpu_runner.py",
+    "tests/models/test_ends.py",
     "tests/cuda_host/test_kernel_paths.py",
 ]
 ORDERS = ["forward", "reverse"]

@@ -31,6 +31,8 @@ class Pair:
 def home(tmp_path_factory):
     home = forked.furnish(tmp_path_factory.mktemp("ranks"))
     tiny.save(home / "start", tie_word_embeddings=True)
+    row = '{"prompt": "say %s", "chosen": "a good one", "rejected": "b"}\n'
+    (home / "pairs.jsonl").write_text("".join(row % ("it " * i) for i in range(20)))
     return home
 
 

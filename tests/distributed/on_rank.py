@@ -1,20 +1,25 @@
 """What the tests have each of two forked processes do."""
 
+import itertools
 import os
 import random
 import resource
 import signal
 import sys
+from unittest.mock import patch
 
 import forked
 import tiny
 import torch
 import torch.distributed as dist
 
-from fastrl.train import TrainConfig, distributed
-from fastrl.train.distributed import launch, sharding
-from fastrl.train.distributed.learners import ParallelLearner, ShardedLearner
-from fastrl.train.learner import Learner
+from fastrl import Learner
+from fastrl.algorithms import ALGORITHMS
+from fastrl.models import hidden
+from fastrl.parallel import Ranks, sharding
+from fastrl.run import run
+from fastrl.train import TrainConfig, setup
+from fastrl.train.policy_update import PolicyUpdate, learner_options
 from fastrl.types import Trajectory, Turn
 
 
@@ -23,7 +28,7 @@ def connect(rank, file):
     if sys.platform == "linux":
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", f"file://{file}", rank=rank, world_size=2)
-    launch.GRACE_SECONDS = 0
+    run.GRACE_SECONDS = 0
 
 
 def episodes(groups, seed):
@@ -46,22 +51,35 @@ def episodes(groups, seed):
 def updates(how, settings, model, batches, autocast=False):
     """For each batch: the metrics, the advantages, the tokens that this rank trained on, and the state."""
     config = TrainConfig(learning_rate=1e-3, max_grad_norm=0.01, micro_batch_tokens=40, **settings)
-    if how == "alone":
-        learner = Learner(tiny.model(**model), config, autocast)
-    else:
-        kind = ShardedLearner if how == "sharded" else ParallelLearner
-        learner = kind(tiny.model(**model), config, autocast, distributed.join(config))
-    pack, packed, results = learner.pack, [], []
-    learner.pack = lambda batch: packed.append(pack(batch)) or packed[-1]
+    algorithm, results, rows = ALGORITHMS[config.algorithm], [], set()
+    options = setup.learner_options(config) | learner_options(config, algorithm) | {"fsdp": how == "sharded"}
+    options |= {
+        "dtype": "bfloat16" if autocast else "float32",
+        "ranks": Ranks.alone() if how == "alone" else None,
+    }
+    learner = Learner(tiny.model(**model), **options)
+    update = PolicyUpdate(learner, config, algorithm)
+    loss = update._loss
+    update._loss = lambda out, **columns: rows.update(out.rows.tolist()) or loss(out, **columns)
     for seed, groups in enumerate(batches):
-        metrics, state = learner.update(episodes(groups, seed)), {}
-        for name, parameter in learner.named_parameters().items():
-            state[f"weight/{name}"] = _whole(parameter)
-            state[f"exp_avg/{name}"] = _whole(learner.optimizer.state[parameter]["exp_avg"])
-        own = sum(len(batch.members) for batch in packed[-1])
-        results.append((metrics, learner.advantages.numpy(), own, state))
+        rows.clear()
+        metrics = update(episodes(groups, seed))
+        state = {
+            name: _whole(x)
+            for name, x in learner.state_dict().items()
+            if name.startswith(("weight/", "exp_avg/"))
+        }
+        results.append((metrics, update.advantages.numpy(), len(rows), state))
     held = sum((p.to_local() if sharding.is_sharded(p) else p).numel() for p in learner.model.parameters())
     return results, held
+
+
+def layer_input_dtypes():
+    """Of the residual stream that each layer of a sharded bfloat16 pass is given."""
+    learner, dtypes, layer = Learner(tiny.model(), dtype="bfloat16", fsdp=True), [], hidden.fused_layer
+    with patch.object(hidden, "fused_layer", lambda x, *rest: dtypes.append(x.dtype) or layer(x, *rest)):
+        learner.logprobs(episodes(["flat"], 0))
+    return set(map(str, dtypes))
 
 
 def _whole(tensor):
@@ -74,15 +92,28 @@ def limit_files(size):
     resource.setrlimit(resource.RLIMIT_FSIZE, (size or hard, hard))
 
 
-def short_of_memory(line):
-    """In the second step's backward pass."""
-    calls, backward = [], torch.Tensor.backward
+def failing_once(line, error):
+    """In the second backward pass."""
+    calls, backward = itertools.count(1), torch.autograd.backward
 
-    def failing(loss):
-        calls.append(loss)
-        if len(calls) == 2:
-            raise MemoryError("no room")
-        backward(loss)
+    def failing(*args, **options):
+        if next(calls) == 2:
+            raise error
+        backward(*args, **options)
 
-    torch.Tensor.backward = failing
-    return forked.fastrl(line)
+    with patch.object(torch.autograd, "backward", failing):
+        return forked.fastrl(line)
+
+
+def killed_in_second_save(line):
+    from torch.distributed import checkpoint
+
+    calls, save = itertools.count(1), checkpoint.save
+
+    def dying(*args, **options):
+        if next(calls) == 2:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return save(*args, **options)
+
+    with patch.object(checkpoint, "save", dying):
+        return forked.fastrl(line)

@@ -39,6 +39,10 @@ def test_two_ranks_update_as_one(pair, case, how):
     assert expected[0][0]["grad_norm"] > 0.01  # so it was clipped
 
 
+def test_shards_leave_the_residual_stream_in_float32(pair):
+    assert pair.run(on_rank.layer_input_dtypes)[0] == {"torch.float32"}
+
+
 def test_shards_are_gathered_in_bfloat16_as_on_a_gpu(pair):
     arguments = (*CASES["ppo"], [UNEVEN])
     ((_, _, _, expected),), _ = on_rank.updates("alone", *arguments)

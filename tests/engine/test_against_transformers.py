@@ -110,6 +110,47 @@ def test_fallback_for_models_that_need_positions_or_count_their_own_or_have_no_c
     assert_matches(model, build(model).generate(tiny.prompts(9), params(n=2, max_tokens=4)), atol=1e-4)
 
 
+@pytest.mark.parametrize(("kind", "passes"), [("gpt2", 1), ("gemma2", 1), ("mamba", 1), ("roberta", 4)])
+def test_the_fallback_pads_where_masks_work_and_computes_a_prompt_once(kind, passes):
+    model, shapes = tiny.model(kind, **{"is_decoder": True} if kind == "roberta" else {}), []
+    engine = build(model)
+    assert engine._core.pads == (passes == 1)
+    engine._core.model.register_forward_pre_hook(
+        lambda _, args, options: shapes.append(options["input_ids"].shape), with_kwargs=True
+    )
+    assert_matches(model, engine.generate(tiny.prompts(3, 30, 11, 1), params(n=3, max_tokens=12)), atol=1e-4)
+    assert len(shapes) == 12 * passes
+    assert sum(rows for rows, _ in shapes[:passes]) == 4
+
+
+def test_the_fallback_does_not_pad_where_that_costs_more_than_another_pass():
+    engine = build(tiny.model("gpt2"))
+    for prompt in tiny.prompts(200, 190, 3, 4):
+        engine.submit(prompt, params(max_tokens=2))
+    engine.step()
+    assert [len(cohort.samples) for cohort in engine._core.cohorts] == [2, 2]
+
+
+def test_a_fallback_from_a_folder_keeps_the_loaded_weights_and_makes_no_copy(tmp_path, monkeypatch):
+    model = tiny.model("gpt2")
+    monkeypatch.setattr("fastrl.engine.engine.load_model", lambda *_: model)
+    with pytest.warns(RuntimeWarning):
+        engine = Engine.from_pretrained(tmp_path, device="cpu")
+    assert engine._core.model.lm_head.weight.data_ptr() == model.lm_head.weight.data_ptr()
+
+
+def test_the_fallback_drops_its_cache_where_longrope_changes_its_frequencies():
+    factors = {"short_factor": [1.0] * 4, "long_factor": [1.0, 2.0, 4.0, 8.0]}
+    rope = {"rope_type": "longrope", "rope_theta": 100.0, **factors}
+    model = tiny.model("phi3", original_max_position_embeddings=32, rope_parameters=rope)
+    for (completion,) in build(model).generate(tiny.prompts(29, 20, 9), params(max_tokens=6)):
+        ids, drawn = completion.prompt_token_ids, completion.token_ids
+        expected = [
+            model(torch.tensor([ids + drawn[:i]])).logits[0, -1].log_softmax(0)[drawn[i]] for i in range(6)
+        ]
+        assert completion.logprobs == pytest.approx([x.item() for x in expected], abs=1e-4)
+
+
 @pytest.mark.parametrize("kind", tiny.FALLBACK)
 def test_fallback_in_bfloat16(kind):
     model = tiny.model(kind)

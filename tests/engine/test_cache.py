@@ -22,7 +22,7 @@ def test_preemption_changes_no_bit(variant, dtype, cpu_level):
     model = tiny.model(**tiny.VARIANTS[variant])
     prompts, settings = tiny.prompts(21, 3, 32), params(n=4, max_tokens=30)
     roomy = build(model, dtype=dtype).generate(prompts, settings)
-    for pages in (4, 9):
+    for pages in (4, 9) if variant.startswith("qwen3") else (4,):  # a window frees its pages
         tight = build(model, pages, dtype=dtype)
         assert tight.generate(prompts, settings) == roomy
         assert tight._core.scheduler.preemptions > 0
@@ -125,6 +125,7 @@ def test_a_step_is_one_native_call():
         "empty",
         "empty_like",
         "copy_",
+        "as_strided",
     }  # no arithmetic in torch
 
 
@@ -132,9 +133,7 @@ def test_a_step_is_one_native_call():
 def test_leftover_nan_in_a_page_reaches_nothing(variant, cpu_level):
     engine = build(tiny.model(**tiny.VARIANTS[variant]), pages=32)
     clean = engine.generate(tiny.prompts(5, 20), params(n=3, max_tokens=14))
-    engine.update_weights(
-        {"model.norm.weight": engine._core.runner.weights.stacks["final_norm"].read(0).clone()}
-    )
+    engine.update_weights({"model.norm.weight": engine._core.runner.weights.final_norm.clone()})
     engine._core.runner.cache.fill_(torch.nan)
     assert engine.generate(tiny.prompts(5, 20), params(n=3, max_tokens=14)) == clean
 

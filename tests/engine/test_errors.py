@@ -77,6 +77,8 @@ def test_text_needs_a_tokenizer_and_chat_a_template(tmp_path):
         "seed": [0.5],
         "stop": ["", [3], 3],
         "stop_token_ids": ["x", [0.5]],
+        "allowed_token_ids": [[], [0.5]],
+        "top_logprobs": [-1, 0.5, 10**6],
     }.items(),
 )
 def test_bad_sampling_params(name, values):

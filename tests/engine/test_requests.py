@@ -1,16 +1,13 @@
 """Stopping, and the life of a request."""
 
 import itertools
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 import tiny
 import torch
-from engine.helpers import assert_matches, build, drain, params, scripted
+from engine.helpers import assert_matches, build, drain, interrupt_at_line, params, scripted
 
-import fastrl.engine
 from fastrl import SamplingParams
 
 TOKENIZER = tiny.tokenizer()
@@ -103,25 +100,6 @@ def test_submit_step_and_cancel(kind):
     for index, group in ((0, results[4][first]), (2, results[1][late])):
         (alone,) = engine.generate([prompts[index]], settings[index])
         assert [c.token_ids for c in group] == [c.token_ids for c in alone]
-
-
-def interrupt_at_line(count, function):
-    """Calls `function`, with a KeyboardInterrupt at the count-th line that the engine's code runs."""
-    folder, lines = str(Path(fastrl.engine.__file__).parent), itertools.count()
-
-    def trace(frame, event, _):
-        if not frame.f_code.co_filename.startswith(folder):
-            return None
-        if event == "line" and next(lines) == count:
-            raise KeyboardInterrupt
-        return trace
-
-    previous = sys.gettrace()
-    sys.settrace(trace)
-    try:
-        return function()
-    finally:
-        sys.settrace(previous)
 
 
 def test_an_interrupt_at_any_line_of_a_step_loses_nothing():

@@ -1,5 +1,7 @@
 import importlib.util
+import os
 import random
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,8 +10,11 @@ import pytest
 import tiny
 
 from fastrl.envs import ChatEnv, Context, make
-from fastrl.envs.adapters import global_random
+from fastrl.envs.adapters import evaluated, global_random
 from fastrl.envs.adapters.evaluated import harmless
+from fastrl.envs.adapters.grader import Grader, GraderError
+from fastrl.envs.tools import Outage, sandbox
+from fastrl.user_code import outages
 
 EASY = "game:GuessTheNumber-v0-easy"
 
@@ -144,6 +149,89 @@ def test_gems_reasoning_gym_scores_an_honest_answer(gem, rg):
     env = make("gem:rg:countdown")
     env.reset(0)
     assert env.step(f"\\boxed{{{env.env.data['answer']}}}").reward == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "answer"), [("prime_factorization", "2 * 3"), ("boxnet", "0"), ("game_of_life", "{}")]
+)
+def test_an_answer_that_a_verifier_cannot_read_is_wrong_unless_it_can_read_none(rg, name, answer):
+    env = make(f"reasoning-gym:{name}")
+    env.reset(5)
+    with pytest.raises((ValueError, TypeError, KeyError, IndexError, AttributeError)):
+        env.dataset.score_answer(answer, env.entry)
+    assert env.step(f"<answer>{answer}</answer>")[1:] == (0, True, False, {"success": False})
+    env.dataset.score_answer = lambda *_: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        env.step(answer)
+
+
+@pytest.fixture
+def _sandbox():
+    try:
+        sandbox.probed_sandbox()
+    except sandbox.NoSandbox as reason:
+        pytest.skip(str(reason))
+
+
+@pytest.mark.usefixtures("_sandbox")
+def test_every_verifier_that_evaluates_is_sandboxed_and_scores_as_before(rg, monkeypatch, tmp_path):
+    monkeypatch.setattr(evaluated, "harmless", lambda _: True)  # the sandbox must hold without the filter
+    names = [name for name, (kind, _) in rg.factory.DATASETS.items() if evaluated.prepare(kind)]
+    assert {"countdown", "puzzle24", "n_queens", "polynomial_multiplication"} < set(names)
+    for name in names:
+        dataset = rg.create_dataset(name, size=1, seed=1)
+        entry = dataset[0]
+        for answer in entry["answer"], "1":
+            assert evaluated.guarded_score(dataset, answer, entry) == dataset.score_answer(answer, entry)
+        assert evaluated.guarded_score(dataset, f"open({str(tmp_path / 'made')!r}, 'w')", entry) < 0.1
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.usefixtures("_sandbox")
+def test_a_grader_outlives_its_answers_and_the_thread_that_made_it():
+    with ThreadPoolExecutor(1) as pool:
+        grader = pool.submit(Grader, "json", "").result()
+    assert grader.score(eval, "9**9**9", seconds=0.2) is None
+    assert grader.score(os._exit, 0, seconds=9) is None
+    with pytest.raises(GraderError, match="FileNotFoundError"):
+        grader.score(open, __file__, seconds=9)
+    assert grader.score(eval, "print(7) or 0.5", seconds=9) == 0.5
+    grader.close()
+
+
+def test_without_a_sandbox_a_grader_warns_and_still_has_its_limit(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.warns(RuntimeWarning, match="json evaluates the model's answers.*not installed"):
+        grader = Grader("json", "")
+    assert [grader.score(eval, text, seconds=0.2) for text in ("9**9**9", "1")] == [None, 1]
+    grader.close()
+
+
+@pytest.mark.filterwarnings("ignore:fastrl. gem evaluates")
+def test_gems_math_grader_runs_in_the_graders_process(gem):
+    datasets = pytest.importorskip("datasets")
+    rows = datasets.Dataset.from_list([{"problem": "Half?", "question": "Half?", "answer": "\\frac{1}{2}"}])
+    env = make("gem:math:GSM8K", dataset=rows)
+    env.reset(0)
+    answers = ["0.5", "\\frac{2}{4}", "3", "9^{9^{9^9}}", "1/2"]
+    assert [env.step(f"\\boxed{{{answer}}}").reward for answer in answers] == [1, 1, 0, 0, 1]
+    env.close()
+
+
+def test_gems_search_does_not_show_the_model_an_outage(gem, monkeypatch):
+    from gem.tools.search_tool import SearchTool
+    from gem.tools.tool_env_wrapper import ToolEnvWrapper
+
+    monkeypatch.setattr(outages, "_sleep", (pauses := []).append)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        search = SearchTool(search_url=f"http://127.0.0.1:{closed.getsockname()[1]}")
+        env = make(f"gem:{EASY}", wrappers=[lambda inner: ToolEnvWrapper(inner, [search]), "concat"])
+        env.reset(0)
+        with pytest.raises(Outage, match="GEM's search"):
+            env.step("<search>pears</search>")
+    assert len(pauses) == 5
 
 
 def test_only_literals_and_small_arithmetic_are_evaluated():

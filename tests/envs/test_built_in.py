@@ -1,4 +1,5 @@
 import itertools
+import re
 from statistics import fmean
 from types import SimpleNamespace
 
@@ -6,8 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fastrl.demos.teacher import STYLES, prefer
+from fastrl.demos.two_hop import HELD_OUT, jobs
 from fastrl.envs import ChatEnv, make
-from fastrl.envs.games.teacher import STYLES, prefer
 from fastrl.rewards import RewardError
 from fastrl.types import Problem
 
@@ -151,3 +153,26 @@ def test_a_data_set_takes_any_reward_function():
         env.step("ab")
     with pytest.raises(ValueError, match="needs data"):
         env.reset(0)
+
+
+def search(query):
+    return f'<tool_call>{{"name": "search", "arguments": {{"query": "{query}"}}}}</tool_call>'
+
+
+@pytest.mark.parametrize("seed", [*range(15), *range(2**20, 2**20 + 15)])
+def test_two_hop_shows_its_answer_only_after_the_searches_that_it_needs(seed):
+    chat = make("two-hop")
+    messages, _ = chat.reset(seed)
+    asked, answer = chat.env.question, chat.env.job.city
+    assert (chat.env.job in jobs()[:HELD_OUT]) == (seed < 2**20)
+    for query in asked.searches:
+        assert not re.search(rf"\b{answer}\b", " ".join(message["content"] for message in messages))
+        assert query in messages[-1]["content"]
+        messages, reward, *_ = chat.step(search(query))
+        assert reward == 0
+    assert answer in messages[-1]["content"]
+    assert chat.step(f"It is {answer}.")[1] == pytest.approx(1 - 0.2 * len(asked.searches))
+
+    wrong = chat.env.job.firm
+    assert play("two-hop", seed, [search(wrong), wrong]).rewards == [0, 0]
+    assert play("two-hop", seed, [f"{answer}, or {wrong}"]).rewards == [0]

@@ -67,8 +67,17 @@ def test_patch_and_unpatch(openrlhf, same_signature, kernel_calls):
     assert state() == before
 
 
-def test_an_unknown_release_is_left_alone(openrlhf, monkeypatch):
-    monkeypatch.setattr(metadata, "version", lambda _: "0.9.0")
-    with pytest.raises(ImportError, match=r"openrlhf 0\.11\.2, and 0\.9\.0 is installed"):
+@pytest.mark.parametrize("changed", [False, True])
+def test_in_an_untested_release_only_what_agrees_is_replaced(openrlhf, monkeypatch, recwarn, changed):
+    maker = openrlhf.maker.RemoteExperienceMaker
+    monkeypatch.setattr(metadata, "version", lambda _: "0.12.0")
+    if changed:
+        monkeypatch.setattr(maker, "get_advantages_and_returns", lambda self, experience: None)
+    theirs = maker.get_advantages_and_returns
+    try:
         ours.patch()
-    assert openrlhf.utils.log_probs_from_logits is not ours.log_probs_from_logits
+        assert openrlhf.utils.log_probs_from_logits is ours.log_probs_from_logits
+        assert (maker.get_advantages_and_returns is theirs) == changed
+    finally:
+        ours.unpatch()
+    assert any("left to openrlhf 0.12.0" in str(warning.message) for warning in recwarn) == changed

@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 from hypothesis import given
@@ -13,6 +15,7 @@ from torchrl.objectives import ClipPPOLoss
 from torchrl.objectives.value import GAE, advantages, functional
 
 from fastrl.integrations import torchrl as ours
+from fastrl.integrations.torchrl import _gae
 
 CLOSE = {"atol": 2e-5, "rtol": 1e-4}
 
@@ -28,6 +31,20 @@ def test_signatures(same_signature):
     assert all(
         same_signature(getattr(ours.GAE, name), getattr(GAE, name)) for name in ("__init__", "forward")
     )
+
+
+@pytest.mark.parametrize("changed", [False, True])
+def test_an_untested_release_that_scans_otherwise_keeps_its_own(monkeypatch, recwarn, changed):
+    monkeypatch.setattr("importlib.metadata.version", lambda _: "0.15.1")
+    monkeypatch.setattr(_gae, "_agrees", functools.cache(_gae._agrees.__wrapped__))
+    if changed:
+        doubled = functools.wraps(scan := advantages.generalized_advantage_estimate)(
+            lambda *args, **kwargs: [2 * x for x in scan(*args, **kwargs)]
+        )
+        monkeypatch.setattr(advantages, "generalized_advantage_estimate", doubled)
+    with _gae._on_our_kernels():
+        assert (advantages.generalized_advantage_estimate is ours.generalized_advantage_estimate) != changed
+    assert any("GAE is left to torchrl 0.15.1" in str(warning.message) for warning in recwarn) == changed
 
 
 @given(

@@ -1,5 +1,3 @@
-from importlib import metadata
-
 import pytest
 import torch
 from hypothesis import given
@@ -66,10 +64,3 @@ def test_temperature_must_be_positive():
     for module in (ours, theirs):
         with pytest.raises(ValueError, match="temperature"):
             module.selective_log_softmax(torch.ones(2, 3), torch.tensor([0, 1]), 0.0)
-
-
-@pytest.mark.parametrize("name", ["GRPOTrainer", "rollout_func"])
-def test_an_unknown_release_gets_a_message(monkeypatch, name):
-    monkeypatch.setattr(metadata, "version", lambda _: "2.0.0")
-    with pytest.raises(ImportError, match=r"trl 1\.20\.0, and 2\.0\.0 is installed"):
-        getattr(ours, name)

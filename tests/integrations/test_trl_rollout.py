@@ -1,14 +1,18 @@
+from types import SimpleNamespace
+
 import pytest
 import tiny
 import torch
+from learner import fake_pass
 from torch.testing import assert_close
+from transformers import AutoModelForCausalLM
 
 trl = pytest.importorskip("trl", reason="trl is not installed: run tests/peers.sh")
 
 from integrations.trl_runs import PROMPTS, build, train  # noqa: E402
 
 from fastrl.engine import Engine  # noqa: E402
-from fastrl.integrations.trl import rollout_func  # noqa: E402
+from fastrl.integrations.trl import _memory, rollout_func  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("error:fastrl", "ignore:You are using 'rollout_func'")
 
@@ -85,10 +89,15 @@ def test_chat_template_options(folder):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"top_p": 1e-6}, {"min_p": 1.0}, {"generation_kwargs": {"do_sample": False, "max_new_tokens": 3}}],
+    [
+        {"top_p": 1e-6},
+        {"min_p": 1.0},
+        {"generation_kwargs": {"do_sample": False, "max_new_tokens": 3}},
+        {"top_k": 1, "generation_kwargs": {"suppress_tokens": [*range(100, 250)], "min_new_tokens": 2}},
+    ],
 )
-def test_sampling_settings_mean_what_they_do_in_trl(folder, settings):
-    trainer = stock(folder, **settings)
+def test_sampling_settings_mean_what_they_do_in_trl(tmp_path, settings):
+    trainer = stock(ending_often(tmp_path, 60), **settings)
     rows = rollout_func(PROMPTS, trainer)
     assert rows["completion_ids"] == trainer._generate_single_turn(rows["prompt_ids"], None, {}, 4)[0]
 
@@ -121,9 +130,7 @@ def test_min_new_tokens_draws_from_the_other_tokens(tmp_path, ends):
     ("settings", "cause"),
     [
         ({"repetition_penalty": 1.2}, "repetition_penalty"),
-        ({"generation_kwargs": {"suppress_tokens": [5]}}, "suppress_tokens"),
         ({"generation_kwargs": {"forced_eos_token_id": 0}}, "forced_eos_token_id"),
-        ({"generation_kwargs": {"min_new_tokens": 2}}, "min_new_tokens"),
         ({"max_completion_length": 256}, "context"),
         ({"use_transformers_continuous_batching": True}, "another engine"),
     ],
@@ -133,7 +140,17 @@ def test_what_it_cannot_honour_is_an_error(folder, settings, cause):
         rollout_func(PROMPTS, stock(folder, **settings))
 
 
-def test_peft_is_an_error(folder):
-    trainer = stock(folder, peft_config=pytest.importorskip("peft").LoraConfig(task_type="CAUSAL_LM"))
-    with pytest.raises(ValueError, match="peft"):
-        rollout_func(PROMPTS, trainer)
+def test_the_cache_leaves_room_for_the_optimiser_that_does_not_exist_yet(monkeypatch):
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(fake_pass.config("Qwen2.5-7B"), dtype=torch.bfloat16)
+    weights, gpu = sum(p.nbytes for p in model.parameters()), torch.device("cuda")
+    monkeypatch.setattr(type(model), "device", gpu)
+    monkeypatch.setattr(_memory, "free_memory", lambda _: 90 << 30)
+    args = SimpleNamespace(per_device_train_batch_size=1)
+    trainer = SimpleNamespace(args=args, optimizer=None, accelerator=SimpleNamespace(mixed_precision="bf16"))
+    plan = _memory.plan(trainer, model, [[i] * 64 for i in range(256)], 256, torch.bfloat16)
+    # Beside the weights, which the engine shares: their gradients and two moments.
+    assert 256 * 56 * 1024 < plan.cache_bytes < (90 << 30) - 4 * weights
+    args.per_device_train_batch_size = 64
+    with pytest.warns(RuntimeWarning, match=r"per_device_train_batch_size=[12]?\d would"):
+        _memory.plan(trainer, model, [[1] * 64] * 64, 256, torch.bfloat16)

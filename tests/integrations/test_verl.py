@@ -155,8 +155,20 @@ def test_patch_reaches_imported_names_and_registries(verl, monkeypatch, kernel_c
     assert ours.logprobs_from_logits.__module__ == ours.__name__
 
 
-def test_an_unknown_release_is_left_alone(verl, monkeypatch):
-    monkeypatch.setattr(metadata, "version", lambda _: "0.10.0")
-    with pytest.raises(ImportError, match=r"verl 0\.9\.1, and 0\.10\.0 is installed"):
-        ours.patch()
-    assert verl.functional.logprobs_from_logits is not ours.logprobs_from_logits
+def test_in_an_untested_release_only_what_agrees_is_replaced(verl, monkeypatch):
+    def in_bits(logits):
+        return ours.entropy_from_logits(logits) / 0.693
+
+    monkeypatch.setattr(metadata, "version", lambda _: "0.9.2")
+    monkeypatch.setattr(verl.functional, "entropy_from_logits", in_bits)
+    try:
+        with pytest.warns(RuntimeWarning, match=r"entropy_from_logits is left to verl 0\.9\.2"):
+            ours.patch()
+        left = [
+            name
+            for name, home in FUNCTIONS.items()
+            if getattr(getattr(verl, home), name) is not getattr(ours, name)
+        ]
+    finally:
+        ours.unpatch()
+    assert left == ["entropy_from_logits"]

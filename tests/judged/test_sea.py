@@ -7,13 +7,12 @@ import tiny
 import torch
 from torch.nn import functional
 
+from fastrl import Learner
+from fastrl.demos import menu
 from fastrl.envs import make
-from fastrl.envs.games import menu
+from fastrl.methods.sea import duels
+from fastrl.methods.sea.ensemble import Ensemble, features
 from fastrl.models.loading import load_model
-from fastrl.train import TrainConfig
-from fastrl.train.judged import duels
-from fastrl.train.judged.ensemble import Ensemble, features
-from fastrl.train.judged.sea import SeaLearner
 from fastrl.types import Trajectory, Turn
 
 REWARDS = torch.tensor([[1, 0.5, 0], [0.2, 0.9, 0.1], [0.9, 0.4, 0]])
@@ -71,10 +70,10 @@ def test_features_are_whitened_with_a_ridge_and_brought_to_one_length(count):
 @pytest.mark.parametrize("lora_rank", [0, 2])
 @torch.no_grad()
 def test_features_are_the_starting_models_states_over_the_whole_answer(lora_rank):
-    learner = SeaLearner(tiny.model(), TrainConfig(micro_batch_tokens=8, lora_rank=lora_rank))
+    learner = Learner(tiny.model(), micro_batch_tokens=8, lora_rank=lora_rank, reference=True)
     start = tiny.model()
-    for parameter in learner.parameters:
-        parameter += 0.1
+    for parameter in learner.model.parameters():
+        parameter += 0.1 * parameter.requires_grad
     answers = [([9, 8, 7, 6, tiny.EOS], True), ([9, 8, tiny.EOS], True), ([9, 8, 5, 4, 3, 20], False)]
     trajectories = [Trajectory(ids, [Turn(2, len(ids), None)], [], 0, ended) for ids, ended in answers]
     for ours, (ids, ended) in zip(features(learner, trajectories), answers, strict=True):

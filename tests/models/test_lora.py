@@ -5,12 +5,13 @@ import tiny
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fastrl.models import hidden, lora
-from fastrl.models.architecture import why_not_native
+from fastrl.models import lora
+from fastrl.models.families import why_not_native
 from fastrl.models.loading import load_model, save_model
 from fastrl.models.logprobs import packed_logprobs
 from fastrl.models.packing import pack
 from fastrl.models.recompute import checkpoint_layers
+from fastrl.models.working import WorkingWeights
 from fastrl.types import Trajectory, Turn
 
 PROMPT, *ANSWERS = tiny.prompts(7, 5, 9, 2)
@@ -32,13 +33,6 @@ def gradients(model):
     return logp.sum(), {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
 
 
-@pytest.fixture(params=["fused", "portable"])
-def _either_layer(request, monkeypatch):
-    if request.param == "portable":
-        monkeypatch.setattr(hidden, "runs_fused", lambda weight: False)
-
-
-@pytest.mark.usefixtures("_either_layer")
 @pytest.mark.parametrize(
     ("settings", "rank", "targets"),
     [
@@ -74,7 +68,6 @@ def test_peft_reads_the_adapter_and_gives_the_same_gradients(tmp_path, settings,
     )
 
 
-@pytest.mark.usefixtures("_either_layer")
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "mamba"])
 def test_off_is_the_base_and_merged_is_on(kind):
     model, plain = with_adapter(tiny.model(kind)), tiny.model(kind).requires_grad_(False)
@@ -88,7 +81,6 @@ def test_off_is_the_base_and_merged_is_on(kind):
     assert (on - off).abs().max() > 0.01
 
 
-@pytest.mark.usefixtures("_either_layer")
 def test_nothing_the_size_of_a_frozen_matrix_is_made():
     def largest_new_tensor(model):
         sizes, known = [], {p.untyped_storage().data_ptr() for p in model.parameters()}
@@ -106,11 +98,12 @@ def test_nothing_the_size_of_a_frozen_matrix_is_made():
         return max(sizes)
 
     wide = {"hidden_size": 128, "intermediate_size": 128, "head_dim": 32, "num_key_value_heads": 4}
-    assert largest_new_tensor(with_adapter(tiny.model(**wide))) < 128 * 128
+    adapted = with_adapter(tiny.model(**wide))
+    WorkingWeights(adapted, torch.float32)
+    assert largest_new_tensor(adapted) < 128 * 128
     assert largest_new_tensor(tiny.model(**wide)) >= 128 * tiny.VOCAB
 
 
-@pytest.mark.usefixtures("_either_layer")
 @pytest.mark.parametrize("adapt", [False, True])
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
 def test_checkpointing_keeps_less_and_gives_the_same_gradients(kind, adapt):

@@ -6,14 +6,17 @@ import functools
 import pytest
 import tiny
 import torch
+import transformers
 from engine.helpers import build, params
 from models.episodes import episode
 from torch.nn.utils.rnn import pad_sequence
 
-from fastrl.models import hidden, layer
+from fastrl.models import hidden, logprobs
 from fastrl.models.logprobs import packed_logprobs
 from fastrl.models.packing import pack
-from fastrl.ops._tree_attention import tree_attention
+from fastrl.models.pass_memory import PassMemory
+from fastrl.models.recompute import checkpoint_layers
+from fastrl.ops import backends
 
 TEMPERATURE = 0.7
 
@@ -42,10 +45,11 @@ def gradients(model):
     return {name: parameter.grad for name, parameter in model.named_parameters()}
 
 
-def naive(model, with_entropy=True):
-    model = copy.deepcopy(model).double()
+def naive(model, with_entropy=True, dtype=torch.float64):
+    model = copy.deepcopy(model).to(dtype)
     ids = pad_sequence([torch.tensor(each.token_ids) for each in EPISODES], batch_first=True)
-    table = (model(ids, use_cache=False).logits / TEMPERATURE).log_softmax(2)  # no token sees the padding
+    logits = model(ids, use_cache=False).logits.double()  # no token sees the padding
+    table = (logits / TEMPERATURE).log_softmax(2)
     results = torch.zeros(UPSTREAM.shape, dtype=torch.float64)
     for row, each in enumerate(EPISODES):
         actions = torch.tensor(each.actions)
@@ -62,11 +66,11 @@ def naive_variant(variant):
     return naive(tiny.model(**tiny.VARIANTS[variant]))
 
 
-def packed(model, budget=1000, with_entropy=True, autocast=False):
+def packed(model, budget=1000, with_entropy=True, autocast=False, into_grad=False, memory=None):
     results = torch.zeros(UPSTREAM.shape, dtype=torch.float64)
-    for batch in pack(EPISODES, budget, model.device):
+    for batch in pack(EPISODES, budget, model.device, memory):
         with torch.autocast(model.device.type, torch.bfloat16, enabled=autocast):
-            outputs = torch.stack(packed_logprobs(model, batch, TEMPERATURE, with_entropy)).cpu()
+            outputs = torch.stack(packed_logprobs(model, batch, TEMPERATURE, with_entropy, into_grad)).cpu()
         where = (slice(len(outputs)), batch.members, slice(outputs.shape[2]))
         (outputs * UPSTREAM[where]).sum().backward()
         results[where] = outputs.detach().double()
@@ -86,29 +90,36 @@ def assert_same(actual, expected, tolerance=3e-5):
 
 
 @pytest.mark.parametrize("variant", tiny.VARIANTS)
-def test_native_cpu_layer(variant, cpu_level, monkeypatch):
-    monkeypatch.delattr(hidden, "portable_layer")
+def test_native_cpu_layer(variant, cpu_level):
     assert_same(packed(tiny.model(**tiny.VARIANTS[variant])), naive_variant(variant))
 
 
 @pytest.mark.filterwarnings("ignore:fastrl.*float64")
 @pytest.mark.parametrize("variant", tiny.VARIANTS)
-def test_portable_layer_in_float64(variant):
+def test_fused_layer_in_float64(variant):
     model = tiny.model(**tiny.VARIANTS[variant]).double()
     assert_same(packed(model), naive_variant(variant), 5e-6)  # transformers norms in float32
 
 
 @pytest.mark.parametrize("target", ["reference", "triton"], indirect=True)
-def test_portable_layer_with_each_attention(target, monkeypatch):
-    monkeypatch.setattr(hidden, "cpu_layer", layer.portable_layer)
-    monkeypatch.setattr(layer, "tree_attention", functools.partial(tree_attention, backend=target.name))
+def test_fused_layer_on_each_backend(target, monkeypatch):
+    monkeypatch.setattr(backends, "choose", lambda *_, **__: target.name)
     settings = tiny.VARIANTS["qwen3-first-layer-slides"] | {
         "num_attention_heads": 1,
         "num_key_value_heads": 1,
     }
     model = tiny.model(**settings)
     expected = naive(model)
-    assert_same(packed(model.to(target.device)), expected, 1e-4)
+    assert_same(packed(model.to(target.device), into_grad=True), expected, 1e-4)
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("variant", ["llama-biases", "qwen3"])
+def test_micro_batches_add_straight_into_the_gradients(variant, recompute):
+    model = tiny.model(**tiny.VARIANTS[variant])
+    if recompute:
+        checkpoint_layers(model)
+    assert_same(packed(model, 45, into_grad=True), naive_variant(variant))
 
 
 @pytest.mark.parametrize("variant", ["llama-tied", "qwen2", "qwen3", "mistral-sliding"])
@@ -122,7 +133,29 @@ def test_bfloat16_autocast(variant):
 def test_fallback(kind):
     model = tiny.model(kind)
     expected = naive(model)
-    assert_same(packed(model, budget=80), expected, 1e-4)
+    assert_same(packed(model, budget=80, memory=PassMemory.of(model, torch.float32)), expected, 1e-4)
+
+
+@pytest.mark.parametrize("name", logprobs.PLAIN_HEADS)
+def test_each_plain_head_gives_the_models_own_logits(name, monkeypatch):
+    kind = getattr(transformers, name).config_class.model_type
+    small = {"num_experts": 2, "num_local_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 8}
+    capped = {"final_logit_softcapping": 2.0} if kind == "gemma3_text" else {}
+    model = tiny.model(kind, **capped | (small if kind in ("mixtral", "qwen3_moe") else {}))
+    monkeypatch.setattr(hidden, "why_not_native", lambda model: "for this test")
+    monkeypatch.delattr(logprobs, "_through_its_own_head")
+    prompt, answer = tiny.prompts(5, 4)
+    (logp,) = packed_logprobs(model, *pack([episode(prompt, answer)], 100), TEMPERATURE)
+    expected = tiny.logprobs(model, prompt, answer, TEMPERATURE)[range(4), answer]
+    torch.testing.assert_close(logp[0].double(), expected, atol=1e-5, rtol=0)
+
+
+def test_any_other_head_reads_only_the_targets():
+    model, shapes = tiny.model("granite", logits_scaling=3.0), []
+    expected = naive(model)
+    model.lm_head.register_forward_hook(lambda _, args, logits: shapes.append(logits.shape))
+    assert_same(packed(model), expected, 1e-4)
+    assert shapes == [(1, len(next(pack(EPISODES, 1000)).target_rows), tiny.VOCAB)]
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
@@ -136,6 +169,13 @@ def test_without_entropy(kind):
 def test_any_split_into_micro_batches(budget):
     assert len(list(pack(EPISODES, budget))) > 1
     assert_same(packed(tiny.model(**tiny.VARIANTS["qwen3"]), budget), naive_variant("qwen3"))
+
+
+def test_a_group_past_the_budget():
+    model = tiny.model(num_hidden_layers=5)
+    memory, expected = PassMemory.of(model, torch.float32), naive(model)
+    assert 0 < max(batch.recomputed_layers for batch in pack(EPISODES, 30, memory=memory)) < 5
+    assert_same(packed(model, 30, memory=memory), expected)
 
 
 @pytest.mark.parametrize("tied", [True, False])

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from models.episodes import episode
 
 from fastrl.models.packing import pack
+from fastrl.models.pass_memory import PassMemory
 from fastrl.types import Trajectory, Turn
 
 # Two ids and short parts, so that duplicates and prefixes of one another are common.
@@ -65,6 +66,43 @@ def test_a_prompt_appears_once_for_its_group_however_groups_interleave():
     trajectories = [episode(prompts[i % 2], [10 + i] * 4, group=i % 2) for i in range(8)]
     assert [len(batch.tokens) for batch in pack(trajectories, 1000)] == [30 + 20 + 8 * 3]
     assert [len(batch.tokens) for batch in pack(trajectories, 45)] == [30 + 4 * 3, 20 + 4 * 3]
+
+
+DEEP = PassMemory(layers=30, kept=19_000, input=2300, temporary=25_000)
+
+
+def group_of(count, prompt, answer):
+    return [episode([5] * prompt, [10 + i] * answer) for i in range(count)]
+
+
+@pytest.mark.parametrize(
+    ("count", "prompt", "answer"),
+    [(8, 896, 16), (8, 1000, 16), (8, 4096, 64), (8, 1000, 256), (16, 10_000, 2000)],
+)
+def test_a_long_prompt_appears_once_whatever_the_budget(count, prompt, answer):
+    (batch,) = pack(group_of(count, prompt, answer), 1024, memory=DEEP)
+    assert len(batch.tokens) == prompt + count * (answer - 1)
+    assert (batch.recomputed_layers > 0) == (len(batch.tokens) > 1024)
+
+
+def test_a_short_prompt_is_computed_again_rather_than_any_layer():
+    batches = list(pack(group_of(8, 20, 256), 1024, memory=DEEP))
+    assert [(len(batch.members), batch.recomputed_layers) for batch in batches] == [(3, 0), (3, 0), (2, 0)]
+
+
+@given(st.lists(episodes, max_size=12), st.integers(1, 30), st.sampled_from([DEEP, PassMemory(padded=True)]))
+def test_every_model_packs_every_episode_once_and_within_its_limit(trajectories, budget, memory):
+    batches = list(pack(trajectories, budget, memory=memory))
+    assert sorted(i for batch in batches for i in batch.members) == [
+        i for i, t in enumerate(trajectories) if t.actions
+    ]
+    for batch in batches:
+        longest = int(batch.positions.max()) + 1
+        if memory.padded:
+            assert len(batch.members) * longest <= budget or len(batch.members) == 1
+        else:
+            assert len(batch.tokens) <= memory.most_tokens(budget, longest)
+    assert len(list(pack(trajectories, budget, memory=memory, whole=True))) == bool(batches)
 
 
 def lines_run(trajectories, budget):

@@ -32,6 +32,7 @@ SANITIZED = Toolchain(
         # AddressSanitizer stops at a bad pointer anyway, and these checks double the time to compile.
         "-fno-sanitize=null,object-size,pointer-overflow,vptr",
         "-fno-sanitize-recover=all",
+        f"-I{HERE / 'modelled'}",
     ],
     {"baseline": [], "avx2": AVX2, "avx512": AVX512},
     HERE / "strict_scratch.cpp",

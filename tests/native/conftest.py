@@ -1,4 +1,8 @@
+import os
+import shutil
+
 import pytest
+from filelock import FileLock
 from native import builds
 from native.remote import RemoteKernels
 
@@ -12,22 +16,31 @@ OTHER_BUILDS = {
     "sanitized-avx512": ("sanitized_driver", "avx512", {}),
     "sanitized-avx512-plain": ("sanitized_driver", "avx512", {"NO_DOT_PRODUCTS": "1"}),
 }
+MODELLED = {f"modelled-{kind}": ("sanitized_driver", "avx2", {"BFLOAT16": kind}) for kind in ("dot", "tiles")}
 
 
-def build_or_skip(toolchain, folder):
-    if reason := builds.obstacle(toolchain, folder):
-        pytest.skip(reason)
-    return [*toolchain.launcher, builds.build(toolchain, folder)]
+def build_or_skip(toolchain, name, temporary):
+    """One build serves all of xdist's workers, whose own folders lie side by side."""
+    base = temporary.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / name
+    with FileLock(folder.with_suffix(".lock")):
+        if not (folder / "driver").exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir()
+            if reason := builds.obstacle(toolchain, folder):
+                pytest.skip(reason)
+            builds.build(toolchain, folder)
+    return [*toolchain.launcher, folder / "driver"]
 
 
 @pytest.fixture(scope="session")
 def neon_driver(tmp_path_factory):
-    return build_or_skip(builds.NEON, tmp_path_factory.mktemp("neon"))
+    return build_or_skip(builds.NEON, "neon", tmp_path_factory)
 
 
 @pytest.fixture(scope="session")
 def sanitized_driver(tmp_path_factory):
-    return build_or_skip(builds.SANITIZED, tmp_path_factory.mktemp("sanitized"))
+    return build_or_skip(builds.SANITIZED, "sanitized", tmp_path_factory)
 
 
 @pytest.fixture(scope="session")
@@ -36,7 +49,7 @@ def install(request):
     running = {}
 
     def installed(name, threads=3):
-        driver, level, variables = OTHER_BUILDS[name]
+        driver, level, variables = (OTHER_BUILDS | MODELLED)[name]
         if name not in running:
             if level not in cpu.instruction_sets():
                 pytest.skip(f"this CPU has no {level}")

@@ -8,6 +8,7 @@
 #include <tuple>
 #include <type_traits>
 
+#include "cpu/decoder.h"
 #include "cpu/kernels.h"
 
 using namespace fastrl;
@@ -20,18 +21,35 @@ constexpr int kSecondsPerCall = 120;  // a kernel that never returns ends the pr
 struct Buffer {
   char* data;
   size_t bytes;
-} buffers[64];
+} buffers[1024];
 
 void receive(void* to, size_t bytes) {
   if (std::fread(to, 1, bytes, stdin) != bytes) std::exit(0);
 }
 
-// Every number travels as a double.
+template <class T>
+T next();
+template <>
+View next();
+template <>
+Layers next();
+
+// Every number travels as a double. Before each field of a struct, one says whether it follows.
 template <class T>
 T next() {
-  double number;
-  receive(&number, sizeof number);
-  return static_cast<T>(number);
+  if constexpr (std::is_arithmetic_v<T>) {
+    double number;
+    receive(&number, sizeof number);
+    return static_cast<T>(number);
+  } else {
+    T value{};
+    const auto read = [](auto& field) {
+      using Field = std::decay_t<decltype(field)>;
+      if (next<bool>()) field = next<Field>();
+    };
+    value.fill([&](const char*, auto&... fields) { (read(fields), ...); });
+    return value;
+  }
 }
 
 template <>
@@ -47,30 +65,12 @@ View next() {
   return view;
 }
 
-template <class... Fields>
-void fill(Fields&... fields) {
-  ((fields = next<Fields>()), ...);
-}
-
 template <>
-PackedLinear next() {
-  return {next<View>(), next<View>(), next<View>()};
-}
-
-template <>
-Decoder next() {
-  Decoder d;
-  fill(d.embedding, d.qkv, d.output, d.gate_up, d.down, d.head, d.attention_norm, d.mlp_norm, d.q_norm,
-       d.k_norm, d.final_norm, d.rotation, d.windows, d.cache, d.vocab, d.hidden, d.intermediate, d.heads,
-       d.kv_heads, d.head_size, d.eps);
-  return d;
-}
-
-template <>
-Step next() {
-  Step s;
-  fill(s.tokens, s.positions, s.sequences, s.page_table, s.draw_rows, s.settings, s.seeds, s.counters);
-  return s;
+Layers next() {
+  static Layer layers[16];
+  const Index count = next<Index>();
+  for (Index i = 0; i < count; ++i) layers[i] = next<Layer>();
+  return {layers, count};
 }
 
 template <class... Args>

@@ -4,9 +4,10 @@ import array
 import contextlib
 import ctypes
 import functools
-import operator
+import re
 import subprocess
 import tempfile
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -16,13 +17,33 @@ from fastrl.ops.backends import cpu
 
 # In the order of csrc/view.h, and of driver.cpp.
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.int32, torch.int8, torch.bool]
-LINEARS = ["embedding", "qkv", "output", "gate_up", "down", "head"]
-DECODER = [
-    *(f"{linear}.{part}" for linear in LINEARS for part in ("panels", "scales", "bias")),
-    *("attention_norm", "mlp_norm", "q_norm", "k_norm", "final_norm", "rotation", "windows", "cache"),
-    *("vocab", "hidden", "intermediate", "heads", "kv_heads", "head_size", "eps"),
-]
-STEP = ["tokens", "positions", "sequences", "page_table", "draw_rows", "settings", "seeds", "counters"]
+
+
+def _structs():
+    """Each struct of decoder.h, as the type of each field in the order that they are filled."""
+    header = re.sub("//.*", "", (Path(__file__).parents[2] / "csrc/cpu/decoder.h").read_text())
+    return {
+        struct: {name: re.search(rf"(\w+) (\w+, )*{name}[,;]", body)[1] for name in re.findall(r"\w+", names)}
+        for struct, body, names in re.findall(
+            r"struct (\w+) {((?:(?!struct ).)*?)FASTRL_FIELDS\((.*?)\)", header, re.S
+        )
+    }
+
+
+STRUCTS = _structs()
+
+
+def _flat(kind, value):
+    """A dict's values as driver.cpp reads that struct."""
+    if kind == "Layers":
+        return (len(value), *(item for layer in value for item in _flat("Layer", layer)))
+    if kind not in STRUCTS:
+        return (value,)
+    return tuple(
+        item
+        for name, own in STRUCTS[kind].items()
+        for item in ((0,) if value.get(name) is None else (1, *_flat(own, value[name])))
+    )
 
 
 class DriverDied(Exception):
@@ -60,11 +81,8 @@ class RemoteKernels:
     @contextlib.contextmanager
     def installed(self, threads):
         """Makes the ops, the engine and the training layer run on this build."""
-        native = SimpleNamespace(
-            Decoder=operator.attrgetter(*DECODER),
-            Step=operator.attrgetter(*STEP),
-            expect_to_fill=cpu.native.expect_to_fill,
-        )
+        structs = {name: functools.partial(_flat, name) for name in ("Decoder", "Step")}
+        native = SimpleNamespace(**vars(cpu.native) | structs)
         with pytest.MonkeyPatch.context() as patch:
             for name in self.names:
                 patch.setattr(cpu, name, functools.partial(self._call, name, threads))

@@ -10,6 +10,6 @@ def test_reading_one_number_past_a_tensor_is_caught(install, level):
     x, y = torch.randn(2, 35), torch.empty(2, 35)
     with install(f"sanitized-{level}"):
         with pytest.raises(DriverDied, match="heap-buffer-overflow"):
-            cpu.rms_norm_forward(x, torch.ones(34), y, 0.0)
-        cpu.rms_norm_forward(x, torch.ones(35), y, 0.0)
+            cpu.add_norm_forward(x, None, torch.ones(34), None, y, 0.0)
+        cpu.add_norm_forward(x, None, torch.ones(35), None, y, 0.0)
     torch.testing.assert_close(y, x / x.square().mean(1, keepdim=True).sqrt())

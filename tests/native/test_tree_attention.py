@@ -4,8 +4,8 @@ import pytest
 import torch
 from oracles import assert_close
 
-from fastrl.ops._tree_attention import tree_attention
 from fastrl.ops.backends import cpu
+from fastrl.ops.tree_attention import tree_attention
 
 
 def random_forest(rng, tokens):
@@ -70,3 +70,18 @@ def test_the_number_of_threads_changes_no_bit(cpu_level, monkeypatch):
         monkeypatch.setattr(cpu, "threads", lambda count=threads: count)
         results.append(torch.cat(attend(inputs, forest, 50), 1))
     assert all(torch.equal(result, results[0]) for result in results)
+
+
+def check_in_bfloat16():
+    rng = random.Random(0)
+    for tokens, heads, size in ((2, (1, 1), 6), (33, (3, 1), 17), (97, (4, 2), 40), (131, (2, 2), 64)):
+        inputs = [x.bfloat16() for x in random_inputs(tokens, *heads, size)]
+        forest, window = random_forest(rng, tokens), rng.choice([0, 70])
+        exact = attend([x.double() for x in inputs], forest, window, "reference")
+        for got, wanted in zip(attend(inputs, forest, window), exact, strict=True):
+            assert got.dtype == torch.bfloat16
+            assert (got - wanted).norm() < 2**-7 * (wanted.norm() + 1)
+
+
+def test_bfloat16_is_within_its_rounding(any_build):
+    check_in_bfloat16()

@@ -7,9 +7,9 @@ import tiny
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from fastrl.envs.data.demonstrations import read_demonstrations
+from fastrl.data.demonstrations import read_demonstrations
+from fastrl.data.tokens import PolicyTokens
 from fastrl.train import DpoConfig, SftConfig, dpo, sft
-from fastrl.train.offline.tokens import Policy
 
 PAIRS = [{"prompt": f"say {i}", "chosen": f" {i} good", "rejected": f" {i} bad"} for i in range(20)]
 TURNS = [("system", "be"), ("user", "hi"), ("assistant", "yo"), ("user", "and?"), ("assistant", "no")]
@@ -21,9 +21,9 @@ def stored(folder):
     return json.loads(Path(folder, "summary.json").read_text()), [json.loads(line) for line in lines]
 
 
-def learned_text(model, path, **settings):
+def learned_text(model, path, chat_template=True):
     """The text of the first example, with what is trained on in brackets."""
-    policy = Policy(SftConfig(model=model, data=path, **settings), read_demonstrations(path))
+    policy = PolicyTokens(AutoTokenizer.from_pretrained(model), read_demonstrations(path), 256, chat_template)
     (trajectory,) = policy.encode(policy.examples.kept[0])
     pieces = [policy.tokenizer.decode([token]) for token in trajectory.token_ids]
     for turn in trajectory.turns:
@@ -143,7 +143,7 @@ def test_an_adapter_and_bfloat16(models, write, command):
     flags = f"--model {models / 'llama'} --data {write(PAIRS)} --learning-rate 0.003"
     command(f"dpo {flags} --lora-rank 2 --dtype bfloat16 --out run")
     before, after = (AutoModelForCausalLM.from_pretrained(m) for m in (models / "llama", "run/model"))
-    assert torch.equal(before.lm_head.weight, after.lm_head.weight)
+    torch.testing.assert_close(after.lm_head.weight, before.lm_head.weight, rtol=2**-7, atol=0)  # as trained
     assert stored("run")[0]["eval_after"] > 0.5
 
 

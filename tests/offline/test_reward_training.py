@@ -1,16 +1,19 @@
 import copy
+from functools import partial
 
 import pytest
 import tiny
 import torch
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer, DistilBertConfig
 
-from fastrl.envs.data.preferences import read_preferences
+from fastrl import Learner
+from fastrl.data.preferences import read_preferences
+from fastrl.learner.losses import reward_loss
+from fastrl.learner.reward_head import to_score
+from fastrl.models.classifier import load_classifier
 from fastrl.rewards.loading import load_reward
 from fastrl.train import RewardConfig, reward
-from fastrl.train.offline.classifier import load_classifier
-from fastrl.train.offline.reward import RewardLoop
-from fastrl.train.offline.reward_learner import Ranking, RewardLearner
+from fastrl.train.offline import reward_loop
 
 
 @pytest.fixture(scope="module")
@@ -30,8 +33,8 @@ def test_loss_and_gradient_against_transformers(kind, budget, models, encoder):
     oracle = copy.deepcopy(model).double()
     first, second, *answers = tiny.prompts(9, 4, 3, 1, 5, 2, 4)
     rankings = [
-        Ranking([first + answer for answer in answers[:3]], [(0, 1), (0, 2), (1, 2)]),
-        Ranking([second + answer for answer in answers[3:]], [(0, 1)]),
+        ([first + answer for answer in answers[:3]], [(0, 1), (0, 2), (1, 2)]),
+        ([second + answer for answer in answers[3:]], [(0, 1)]),
     ]
     expected = 0
     for rows, pairs in rankings:
@@ -40,8 +43,9 @@ def test_loss_and_gradient_against_transformers(kind, budget, models, encoder):
         expected += sum(losses) / len(pairs) / len(rankings)
     expected.backward()
 
-    config = RewardConfig(data="", center_coef=0.05, micro_batch_tokens=budget)
-    figures = RewardLearner(model, config).accumulate(rankings)
+    loss = partial(reward_loss, pairs=[pairs for _, pairs in rankings], center_coef=0.05)
+    episodes = [to_score(row) for rows, _ in rankings for row in rows]
+    figures = Learner(model, micro_batch_tokens=budget).forward_backward(episodes, loss, together=[3, 2])
     assert figures["loss"] == pytest.approx(expected.item(), rel=1e-4)
     if kind == "llama":
         assert figures["trained_tokens"] == 9 + 4 + 3 + 1 + 5 + 2 + 4
@@ -58,7 +62,7 @@ def test_the_saved_model_gives_the_same_centred_scores_everywhere(kind, end, mod
     assert summary["eval_before"] == 0.5
     assert summary["eval_after"] > 0.9
 
-    loop = RewardLoop(RewardConfig(model="run/model", data=data))  # only for its split
+    source = reward_loop(RewardConfig(model="run/model", data=data)).source  # only for its split
     tokenizer = AutoTokenizer.from_pretrained("run/model")
     model = AutoModelForSequenceClassification.from_pretrained("run/model")
 
@@ -74,7 +78,7 @@ def test_the_saved_model_gives_the_same_centred_scores_everywhere(kind, end, mod
         assert padded.tolist() == pytest.approx(scored, abs=1e-4)
         return padded.view(-1, 3)
 
-    held_out, training = scores(loop.held_out), scores(loop.training)
+    held_out, training = scores(source.held_out), scores(source.training)
     assert held_out.mean().item() == pytest.approx(summary["after"]["score"], abs=1e-4)
     margin = (held_out[:, 0] - held_out[:, 2]).mean().item() * 2 / 3  # over a ranking's three pairs
     assert margin == pytest.approx(summary["after"]["margin"], abs=1e-4)

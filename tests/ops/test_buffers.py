@@ -4,15 +4,15 @@ import pytest
 import torch
 
 from fastrl import ops
-from fastrl.ops import _buffers
+from fastrl.ops import buffers
 
 
 @pytest.fixture(autouse=True)
 def _small_blocks_count(monkeypatch):
-    monkeypatch.setattr(_buffers, "SMALLEST", 1 << 12)
-    _buffers.drop_spare()
+    monkeypatch.setattr(buffers, "SMALLEST", 1 << 12)
+    buffers.drop_spare()
     yield
-    _buffers.drop_spare()
+    buffers.drop_spare()
 
 
 def gradient(logits):
@@ -25,7 +25,7 @@ def test_a_dead_gradient_is_reused_and_fully_rewritten():
     first = gradient(torch.randn(8, 5000))
     address = first.data_ptr()
     del first
-    assert len(_buffers._spare) == 1
+    assert len(buffers._spare) == 1
     logits = torch.randn(8, 5000)
     second = gradient(logits)
     assert second.data_ptr() == address
@@ -43,4 +43,4 @@ def test_memory_that_is_still_seen_is_not_reused(keep):
 def test_at_most_two_blocks_are_kept():
     gradients = [gradient(torch.randn(8, 5000)) for _ in range(5)]
     gradients.clear()
-    assert len(_buffers._spare) == 2
+    assert len(buffers._spare) == 2

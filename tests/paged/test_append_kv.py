@@ -8,11 +8,11 @@ EPS = 1e-6
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 
-def make_inputs(slots, heads, kv_heads, head_size, dtype, normed):
-    angles = torch.rand(50, head_size // 2) * 6.28
+def make_inputs(slots, heads, kv_heads, head_size, dtype, normed, rotated=None, gated=False):
+    angles = torch.rand(50, (head_size if rotated is None else rotated) // 2) * 6.28
     slots = torch.tensor(slots, dtype=torch.int32)
     positions = torch.where(slots < 0, -1, torch.randint(50, slots.shape)).int()
-    qkv = torch.randn(len(slots), heads + 2 * kv_heads, head_size).to(dtype)
+    qkv = torch.randn(len(slots), (1 + gated) * heads + 2 * kv_heads, head_size).to(dtype)
     qkv[slots < 0] = torch.nan
     norms = [1 + torch.randn(head_size) / 4 if normed else None for _ in range(2)]
     return [qkv, torch.cat([angles.cos(), angles.sin()], 1), positions, slots, *norms]
@@ -22,6 +22,9 @@ def by_complex_numbers(qkv, rotation, positions, slots, q_norm, k_norm, keys, va
     """An oracle for the reference itself: one head at a time, with the rotation as a complex product."""
     heads, kv_heads = q.shape[1], keys.shape[1]
     q.zero_()
+    if qkv.shape[1] > heads + 2 * kv_heads:
+        qkv = qkv[:, [*range(0, 2 * heads, 2), *range(2 * heads, qkv.shape[1])]]
+    width = rotation.shape[1]
     for row, slot in enumerate(slots.tolist()):
         for head, x in enumerate(qkv[row] if slot >= 0 else []):
             if head >= heads + kv_heads:
@@ -29,9 +32,11 @@ def by_complex_numbers(qkv, rotation, positions, slots, q_norm, k_norm, keys, va
                 continue
             if q_norm is not None:
                 x = x / (x.dot(x) / len(x) + eps).sqrt() * (q_norm if head < heads else k_norm)
-            turned = torch.complex(*x.chunk(2)) * torch.complex(*rotation[positions[row]].chunk(2))
+            turned = torch.complex(*x[:width].view(2, width // 2)) * torch.complex(
+                *rotation[positions[row]].view(2, width // 2)
+            )
             place = q[row, head] if head < heads else keys[slot // PAGE_SIZE, head - heads, slot % PAGE_SIZE]
-            place.copy_(torch.cat([turned.real, turned.imag]))
+            place.copy_(torch.cat([turned.real, turned.imag, x[width:]]))
 
 
 def expected(target, inputs, outputs):
@@ -52,8 +57,8 @@ def assert_matches(got, want):
     torch.testing.assert_close(got.cpu().double(), want, rtol=rtol, atol=1e-5)
 
 
-def check(target, kernels, slots, heads, kv_heads, head_size, dtype=torch.float32, normed=False):
-    inputs = make_inputs(slots, heads, kv_heads, head_size, dtype, normed)
+def check(target, kernels, slots, heads, kv_heads, head_size, dtype=torch.float32, normed=False, **options):
+    inputs = make_inputs(slots, heads, kv_heads, head_size, dtype, normed, **options)
     # The cache starts random, so a stray write shows as surely as a missing one.
     keys, values = (torch.randn(4, kv_heads, PAGE_SIZE, head_size).to(target.device, dtype) for _ in range(2))
     q = torch.full((len(slots), heads, head_size), torch.nan, dtype=dtype, device=target.device)
@@ -76,6 +81,11 @@ def test_rotates_and_stores(target, kernels, dtype, normed):
 )
 def test_head_counts_and_sizes(target, kernels, heads, kv_heads, head_size):
     check(target, kernels, [21, 3, 48], heads, kv_heads, head_size, torch.bfloat16, normed=True)
+
+
+@pytest.mark.parametrize(("rotated", "gated"), [(0, False), (6, True), (70, False)])
+def test_partly_rotated_heads_and_gates(target, kernels, rotated, gated):
+    check(target, kernels, [21, -1, 48], 14, 2, 80, normed=True, rotated=rotated, gated=gated)
 
 
 @pytest.mark.parametrize("slots", [[-1, 5, -1, -1, 40], [-1], []], ids=["some", "all", "no rows"])

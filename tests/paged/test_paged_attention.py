@@ -3,7 +3,7 @@ import torch
 from torch.nn import functional
 
 from fastrl.reference import paged
-from fastrl.reference.paged import MAX_GROUP_ROWS, PAGE_SIZE
+from fastrl.reference.paged import MAX_GROUP_ROWS, MAX_TILE_ROWS, PAGE_SIZE
 
 TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 1.2e-2, torch.float16: 1.5e-3}
 WILD_PAGE = 2**30  # in table entries that must not be followed
@@ -158,6 +158,56 @@ def test_long_contexts_that_split(target, kernels, window):
     check(target, kernels, Batch(2, 1, window=window).samples(70, 1125, 1500))
 
 
+def test_many_rows_finish_from_their_groups_parts_without_a_merge(target, kernels):
+    batch = Batch(2, 2, 16).samples(17, 280, 272, 300).alone(3).padding()
+    check(target, kernels, batch.alone(*[1] * (0 if target.emulated else 300)))
+
+
+def test_lines_of_the_table_may_overlap(target, kernels):
+    arguments = Batch(2, 1).samples(1, 20, 40).alone(33).arguments()
+    want, table = expected(target, arguments, 0), arguments[3].to(target.device)
+    arguments[3] = table.flatten().unfold(0, table.shape[1], 1)
+    arguments[4] *= table.shape[1]
+    assert_matches(run(target, kernels, arguments, 0), want)
+
+
+@pytest.mark.parametrize("target", ["reference", "triton"], indirect=True)
+@pytest.mark.parametrize(
+    ("heads", "head_size", "dtype", "window"),
+    [
+        (2, 32, torch.float32, 0),
+        (3, 6, torch.float16, 21),
+        (7, 128, torch.bfloat16, 0),
+        (1, 256, torch.float16, 70),
+    ],
+)
+def test_tiles_of_prompts(target, kernels, heads, head_size, dtype, window):
+    batch = Batch(heads, 1, head_size, dtype, window).alone(9).prefill(70, 140).prefill(0, 3).padding()
+    arguments = batch.arguments()
+    want = expected(target, arguments, window)
+    tiles = torch.tensor([(71, 3), (0, 0), (1, MAX_TILE_ROWS), (65, 6)], dtype=torch.int32)
+    out = torch.full_like(arguments[0], 7, device=target.device)
+    kernels.prefill_attention(*(x.to(target.device) for x in (*arguments[:6], tiles)), out, window)
+    want[[0, -1]] = 7
+    assert_matches(out.cpu(), want)
+
+
+@pytest.mark.parametrize("target", ["triton"], indirect=True)
+def test_a_tile_reads_each_key_once(target, kernels, monkeypatch):
+    if not target.emulated:
+        pytest.skip("only the interpreter can count")
+    from fastrl_triton import flash
+
+    absorb, blocks = flash.absorb, []
+    monkeypatch.setattr(flash, "absorb", lambda *args: blocks.append(args[4].shape[0]) or absorb(*args))
+    arguments = Batch(1, 1, 16, torch.float16).prefill(256, 256 + MAX_TILE_ROWS).arguments()
+    tiles = torch.tensor([(0, MAX_TILE_ROWS)], dtype=torch.int32)
+    kernels.prefill_attention(*arguments[:6], tiles, torch.empty_like(arguments[0]), 0)
+    assert (
+        sum(int(keys) for keys in blocks) == 256 + MAX_TILE_ROWS
+    )  # each once; in groups, four times and more
+
+
 def test_scores_too_large_to_exponentiate(target, kernels):
     arguments = Batch(2, 1).samples(9, 150, 400).arguments()
     arguments[0] *= 60
@@ -226,3 +276,19 @@ def test_random_batches(target, kernels):
         check(target, kernels, batch)
 
     conforms()
+
+
+@pytest.mark.parametrize("lengths", [(1, 20), (300,)], ids=["whole", "split"])
+def test_a_scale_and_sinks(target, kernels, lengths):
+    arguments = Batch().alone(*lengths).samples(1, 17, 18).padding().arguments()
+    q, keys, values, table, sequences, positions, *_ = arguments
+    sinks, wanted = torch.tensor([-50.0, 0.0, 3.0, 200.0]), torch.zeros(q.shape, dtype=torch.float64)
+    for row in range(len(q) - 1):
+        seen = torch.arange(positions[row] + 1)
+        place = (table[sequences[row], seen // PAGE_SIZE], slice(None), seen % PAGE_SIZE)
+        k, v = (x[place].double().repeat_interleave(2, 1) for x in (keys, values))
+        powers = (0.3 * (q[row] * k).sum(2, keepdim=True)).exp()
+        wanted[row] = (powers * v).sum(0) / (powers.sum(0) + sinks.double().exp()[:, None])
+    out = torch.full_like(q, torch.nan, device=target.device)
+    kernels.paged_attention(*(x.to(target.device) for x in arguments), out, 0, 0.3, sinks.to(target.device))
+    assert_matches(out.cpu(), wanted)

@@ -1,7 +1,7 @@
 import pytest
 
+from fastrl.run.alarms import Alarms
 from fastrl.train import TrainConfig
-from fastrl.train.alarms import Alarms
 from fastrl.types import Trajectory, Turn
 
 USUAL = {"reward": 0.3, "reward_std": 0.4, "flat_groups": 0.2, "truncated": 0.1, "entropy": 1.0}
@@ -26,13 +26,23 @@ def raised(steps, rewards=(0, 1), **settings):
 
 
 @pytest.mark.parametrize(
-    ("bad", "word"), [(FLAT, "rewards"), ({"truncated": 0.7}, "most"), ({"entropy": 0.01}, "entropy")]
+    ("bad", "word"),
+    [
+        ({"sampler_gap": 0.2}, "log-probs"),
+        (FLAT, "rewards"),
+        ({"truncated": 0.7}, "most"),
+        ({"entropy": 0.01}, "entropy"),
+    ],
 )
 def test_an_alarm_is_raised_once_and_again_only_after_recovery(bad, word):
     sick, well = [bad] * 20, [{}] * 10
     assert raised(well + sick[:4] + well) == []
     assert raised(well + sick + well[:1] + sick) == [(15, word)]
     assert raised(well + sick + well + sick) == [(15, word), (45, word)]
+
+
+def test_samples_of_one_token_are_meant_to_be_cut_off():
+    assert raised([{"truncated": 1.0}] * 9, max_tokens=1) == []
 
 
 def test_variance_is_that_which_the_algorithm_learns_from():

@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 import tiny
 
-from fastrl.train import TrainConfig, sinks, train
+from fastrl.run import sinks
+from fastrl.train import TrainConfig, train
 
 
 def varied(completion_ids):
@@ -92,6 +93,7 @@ def test_wandb_has_each_step_once_in_one_run(killed_and_resumed, tmp_path, monke
     assert (settings.mode, settings.x_disable_stats, settings.x_disable_meta) == ("offline", True, True)
 
     metrics = killed_and_resumed(wandb=True)
+    wandb.teardown()  # its service may still be writing the file
     records = [r for file in tmp_path.glob("run/wandb/offline-*/*.wandb") for r in wandb_records(file)]
     rows = [
         {item.key or item.nested_key[0]: json.loads(item.value_json) for item in record.history.item}

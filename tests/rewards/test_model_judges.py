@@ -4,6 +4,7 @@ import torch
 from tokenizers import processors
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
+from fastrl.envs.transforms.rewards import KLPenalty
 from fastrl.rewards import LanguageModelJudge, Pair, RewardModel, load_judge
 from fastrl.rewards.judges import language_model
 from fastrl.rewards.loading import load_reward
@@ -151,3 +152,16 @@ def test_what_the_language_model_reads(tmp_path, monkeypatch):
     judge.criteria = "c" * 300
     with pytest.raises(ValueError, match="criteria fill"):
         judge.compare([Pair("p", "a", "b")])
+
+
+def test_where_bfloat16_is_faster_a_float32_checkpoint_is_multiplied_in_it(tmp_path, monkeypatch):
+    for module in ("rewards.reward_model", "rewards.judges.language_model", "models.loading"):
+        monkeypatch.setattr(f"fastrl.{module}.scoring_dtype", lambda device: torch.bfloat16)
+    exact, folder = classifier(tmp_path / "reward"), tiny.save(tmp_path / "policy")
+    reward, products = RewardModel(tmp_path / "reward"), {}
+    for layer in reward.model.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.register_forward_hook(lambda layer, _, result: products.update({layer: result.dtype}))
+    assert reward(PROMPTS, ANSWERS) == pytest.approx(alone(exact)[:, 0].tolist(), abs=0.1)
+    assert [*products.values()] == [torch.bfloat16] * (len(products) - 1) + [torch.float32]
+    assert LanguageModelJudge(folder).model.dtype == KLPenalty(folder).model.dtype == torch.bfloat16

@@ -1,5 +1,7 @@
+import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -18,6 +20,18 @@ def test_an_endless_check_is_wrong_and_leaves_nothing_running(monkeypatch):
         assert pool.submit(math_reward, [r"\boxed{9^{9^{9^{9}}}}"] * 20, [7] * 20).result() == [0.0] * 20
     assert worker.returncode is not None
     assert math_reward([r"\boxed{\sqrt{64}}"], [8]) == [1.0]
+
+
+def test_time_that_the_worker_waits_for_a_processor_does_not_count():
+    checker = symbolic._checker
+    checker.check("1", "1", 5)
+    with ThreadPoolExecutor(1) as pool:
+        reply = pool.submit(checker.check, r"\sin^2 x + \cos^2 x + y", "y + 1", 2)
+        time.sleep(0.01)
+        checker._process.send_signal(signal.SIGSTOP)
+        time.sleep(2.1)
+        checker._process.send_signal(signal.SIGCONT)
+        assert reply.result()
 
 
 def test_threads_get_their_own_replies():

@@ -9,6 +9,7 @@ import torch
 
 from fastrl import Engine, SamplingParams
 from fastrl.envs import ChatEnv, Env, Partner, SlidingWindow, Tools, TurnLimit, make
+from fastrl.envs.tools import Outage, Toolbox
 from fastrl.models.logprobs import packed_logprobs
 from fastrl.models.packing import pack
 from fastrl.rollout import Responder, collect
@@ -127,9 +128,14 @@ def spin():
         pass
 
 
+def down():
+    raise Outage("for good", retry_after=float("inf"))
+
+
 FAULTS = {
     "ZeroDivisionError": lambda: 1 / 0,
     "SystemExit": lambda: sys.exit(1),
+    "Outage: tool down": lambda: Toolbox([down]).run('{"name": "down", "arguments": {}}'),
     "TimeoutError: no answer in 2 s": spin,
 }
 
@@ -277,7 +283,8 @@ def test_only_environments_that_promise_it_run_inline(engine):
 
 @torch.no_grad()
 def test_a_small_cache_changes_no_episode_that_fits(engine):
-    small = Engine(MODEL, tiny.tokenizer(), cache_bytes=8 * 4096)
+    # A page's size depends on the CPU's vector width.
+    small = Engine(MODEL, tiny.tokenizer(), cache_bytes=8 * engine._core.runner.layout.page_bytes)
     evicted, kept = (collect(one, Count, range(8), PARAMS) for one in (small, engine))
     assert [t.token_ids for t in evicted] == [t.token_ids for t in kept]
     assert evicted[-1].logprobs == pytest.approx(oracle_logprobs(evicted[-1]), abs=1e-4)

@@ -3,7 +3,7 @@ import tiny
 import torch
 
 from fastrl import Engine, SamplingParams
-from fastrl.envs.data.addition import addition_problems
+from fastrl.demos.addition import addition_problems
 from fastrl.rewards import RewardError
 from fastrl.rewards.scoring import Scorer
 from fastrl.rollout.collector import Collector

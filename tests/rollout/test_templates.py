@@ -5,10 +5,9 @@ import tiny
 import torch
 
 from fastrl import Engine, SamplingParams
+from fastrl.chat import ChatFormat, Transcript
 from fastrl.envs import ChatEnv, Step, Tools, Transform, TurnLimit
 from fastrl.rollout import collect
-from fastrl.rollout.chat_format import ChatFormat
-from fastrl.rollout.transcript import Transcript
 
 CUE = "{% if add_generation_prompt %}<start>assistant\n{% endif %}"
 LISTED = "{% for t in tools or [] %}[{{ t.function.name }}]{% endfor %}"

@@ -1,6 +1,7 @@
 import dataclasses
 import sys
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -50,7 +51,11 @@ def test_round_trip(episodes):
 
 
 def test_the_round_trip_covers_every_field():
-    assert [len(dataclasses.fields(kind)) for kind in (Trajectory, Turn)] == [7, 4]
+    assert [len(dataclasses.fields(kind)) for kind in (Trajectory, Turn)] == [8, 4]
+    routed = dataclasses.replace(SHORT, routing=(np.array([[[3, 1]]]),))  # which == does not compare
+    data = to_tensordict([routed, SHORT])
+    assert [[x.tolist() for x in t.routing] for t in from_tensordict(data)] == [[[[[3, 1]]]], []]
+    assert from_tensordict(data.exclude("routing")) == [SHORT, SHORT]
 
 
 def test_layout():

@@ -50,6 +50,57 @@ def test_navigate_click_type_extract(box, sites, call):
     assert not call(box, "extract", selector="<<").ok
 
 
+@pytest.mark.parametrize(
+    "page",
+    [
+        "<script>location = '/target'</script>",
+        "<script>onload = () => location.href = '/target'</script>",
+        "<script>onload = () => setTimeout(() => location.replace('/target'))</script>",
+        "<meta http-equiv=Refresh content='0; url=/target'>",
+    ],
+)
+def test_redirects_by_the_page_are_followed(box, sites, call, page):
+    site, _ = sites
+    site.pages |= {"/first": page.replace("target", "second"), "/second": page, "/target": "landed"}
+    site.pages["/link"] = "<a href=/first>go</a>"
+    assert call(box, "navigate", url=f"{site.url}/first").content == f"({site.url}/target)\nlanded"
+    assert call(box, "navigate", url=f"{site.url}/link").ok
+    assert call(box, "click", element="go").content == f"({site.url}/target)\nlanded"
+
+
+def test_a_cut_is_marked_and_the_parts_join_up(box, sites, call):
+    site, _ = sites
+    text = "a" + "😀" * 1500 + "é" * 2000
+    site.pages |= {"/long": f"<p>{text}</p>", "/many": "<button></button>" * 503}
+    part, read = call(box, "navigate", url=f"{site.url}/long").content.partition("\n")[2], ""
+    while "[more:" in part:
+        shown, _, start = part.rpartition("\n[more: extract with start=")
+        read, part = read + shown, call(box, "extract", start=int(start[:-1])).content
+    assert read + part == text
+    assert call(box, "navigate", url=f"{site.url}/many").content.endswith("[cut off]")
+
+
+def test_a_site_that_is_busy_or_down_is_never_shown(box, sites, call, pauses):
+    site, _ = sites
+    site.pages |= {
+        "/shop": "<a href=/item>go</a><form method=post><button>buy</button></form>",
+        "/item": "pear",
+    }
+    site.failures[:] = [(429, "2")]
+    assert "buy" in call(box, "navigate", url=f"{site.url}/shop").content
+    site.failures[:] = [(503, None), (502, None)]
+    assert "pear" in call(box, "click", element="go").content
+    assert (len(pauses), int(pauses[0])) == (3, 2)
+
+    assert call(box, "navigate", url=f"{site.url}/shop").ok
+    site.failures[:] = [(503, None)]
+    assert call(box, "click", element="buy").outage  # a form is not posted twice
+    site.failures[:] = [(429, "3600")]
+    assert call(box, "navigate", url=f"{site.url}/shop").outage
+    site.failures[:] = [(404, None)]
+    assert (call(box, "navigate", url=f"{site.url}/shop").ok, len(pauses)) == (True, 3)
+
+
 def test_other_hosts_are_not_opened(box, sites, call, tmp_path):
     site, other = sites
     site.pages |= {"/hop": "->/leave", "/leave": f"->{other.url}/", "/links": '<a href="/hop">go</a>'}
@@ -127,7 +178,8 @@ def test_episodes_are_apart_and_a_stuck_page_is_closed(browser, box, sites, call
 
 def test_a_browser_that_died_is_replaced(browser, box, sites, call):
     call_within(60, call_within(60, browser._chromium).close)
-    assert not call(box, "extract").ok
+    result = call(box, "extract")
+    assert (result.ok, result.outage) == (False, True)
     assert "nothing here" in call(box, "navigate", url=f"{sites[0].url}/missing").content
 
 

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fastrl.config.files import to_toml
 from fastrl.train import TrainConfig, load_config
-from fastrl.train.config_files import to_toml
 
 TEXT = 'steps = 7\nlearning_rate = 1e-5\nsystem_prompt = "Sé breve"\nreward = ["math"]\n'
 
@@ -47,7 +47,7 @@ def test_overrides_win_and_home_is_expanded(tmp_path):
         ("learning_rate = 1e5", "less than or equal to 1"),
         ("algorithm = 'a2c'", "dr_grpo"),
         ("group_size = 1", "group_size must be at least 2"),
-        ("steps = 1\nSteps = 2", "sets steps twice"),
+        ("steps = 1\nSteps = 2", "steps is set twice"),
         ("steps: 1", "not valid TOML.*line 1"),
         ("format_version = 2", "format_version 2"),
     ],

@@ -1,11 +1,13 @@
 """Episodes from stale weights give the gradient of the present ones."""
 
+import math
+from dataclasses import replace
+
 import pytest
 import tiny
 import torch
+from train.updates import make_update
 
-from fastrl.train import TrainConfig
-from fastrl.train.learner import Learner
 from fastrl.types import Trajectory, Turn
 
 
@@ -25,10 +27,35 @@ def test_the_expected_gradient_under_the_sampler_is_that_of_the_expected_reward(
     assert (kept < 1).any() == (cap == 2)
     (-(kept * present * rewards).sum()).backward()
 
-    config = TrainConfig(algorithm="reinforce", max_tokens=1, importance_cap=cap, learning_rate=0)
-    learner, grads = Learner(tiny.model(), config), []
-    learner.optimizer.register_step_pre_hook(
-        lambda *_: grads.extend(p.grad.double() for p in learner.parameters)
+    update = make_update(
+        tiny.model(), algorithm="reinforce", max_tokens=1, importance_cap=cap, learning_rate=0
     )
-    learner.update(batch)
-    torch.testing.assert_close(grads, [p.grad for p in oracle.parameters()], rtol=1e-3, atol=1e-5)
+    torch.testing.assert_close(
+        gradients(update, batch), [p.grad for p in oracle.parameters()], rtol=1e-3, atol=1e-5
+    )
+
+
+def test_the_expected_gradient_of_distillation_is_that_of_the_reverse_kl():
+    """Every reply of one token is in the batch, as a uniform sampler gives them. None has a reward."""
+    (prompt,), uniform = tiny.prompts(5), -math.log(tiny.VOCAB)
+    batch = [Trajectory([*prompt, token], [Turn(5, 6, None)], [uniform], 0) for token in range(tiny.VOCAB)]
+    batch.append(replace(batch[0], info={"error": "lost"}))
+    oracle, teacher = tiny.model().double(), tiny.model("qwen2", seed=1)
+    ours, theirs = (tiny.logprobs(model, prompt, [0], 0.8)[0] for model in (oracle, teacher))
+    (0.5 * ours.exp() * (ours - theirs.detach())).sum().backward()
+
+    settings = {"teacher_coef": 0.5, "temperature": 0.8, "importance_cap": 1e6, "learning_rate": 0}
+    update = make_update(tiny.model(), teacher=teacher, **settings)
+    torch.testing.assert_close(
+        gradients(update, batch), [p.grad for p in oracle.parameters()], rtol=1e-3, atol=1e-5
+    )
+    assert update(batch)["teacher_kl"] == pytest.approx((ours - theirs).mean().item(), abs=1e-4)
+
+
+def gradients(update, batch):
+    found, learner = [], update.learner
+    learner.optimizer.register_step_pre_hook(
+        lambda *_: found.extend(p.grad.double() for p in learner.model.parameters())
+    )
+    update(batch)
+    return found

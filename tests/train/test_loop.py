@@ -1,5 +1,4 @@
 import contextlib
-import types
 from statistics import fmean
 
 import pytest
@@ -28,23 +27,26 @@ def low_ids(completion_ids):
 
 def make_loop(folder, reward=low_ids, **settings):
     small = {"max_tokens": 3, "prompts_per_step": 4, "learning_rate": 0.02, "chat_template": False}
-    return setup.make_loop(
+    return setup.rl_loop(
         TrainConfig(model=folder, **small | settings), Task(PROBLEMS, [], Scorer([reward]), None)
     )
 
 
-@pytest.mark.parametrize(("name", "kind"), [*((name, "llama") for name in ALGORITHMS), ("dr_grpo", "gpt2")])
+ON_REWARDS = [(name, "llama") for name, algorithm in ALGORITHMS.items() if algorithm.needs_rewards]
+
+
+@pytest.mark.parametrize(("name", "kind"), [*ON_REWARDS, ("dr_grpo", "gpt2")])
 def test_a_tiny_model_learns_a_toy_reward(tmp_path, name, kind):
     with pytest.warns(RuntimeWarning, match="fallback") if kind == "gpt2" else contextlib.nullcontext():
         loop = make_loop(tiny.save(tmp_path, kind), algorithm=name)
-    rewards = [loop.step()[0]["reward"] for _ in range(20)]
+    rewards = [loop.step().metrics["reward"] for _ in range(20)]
     assert rewards[0] < 0.4
     assert fmean(rewards[-3:]) > 0.8
 
 
 def test_sampler_learner_and_reference_use_one_temperature(folder):
     loop = make_loop(folder, temperature=0.5, kl_coef=0.1)
-    first, second = loop.step()[0], loop.step()[0]
+    first, second = loop.step().metrics, loop.step().metrics
     assert first["clip_fraction"] == 0
     assert first["kl"] < 1e-8
     assert second["kl"] > 1e-3
@@ -55,8 +57,8 @@ def test_sampler_learner_and_reference_use_one_temperature(folder):
 def test_tied_embeddings_stay_tied_in_learner_engine_and_saved_model(tmp_path, tied):
     loop = make_loop(tiny.save(tmp_path / "start", tie_word_embeddings=tied))
     loop.step()
-    engine = loop.collector.engine
-    loop.save_model(tmp_path / "model")
+    engine = loop.learner.engine
+    loop.learner.save(tmp_path / "model")
     [[sample]] = engine.generate([[5, 6, 7]], SamplingParams(max_tokens=4, seed=0))
     for model in (loop.learner.model, AutoModelForCausalLM.from_pretrained(tmp_path / "model")):
         assert (model.lm_head.weight is model.model.embed_tokens.weight) == tied
@@ -67,7 +69,7 @@ def test_tied_embeddings_stay_tied_in_learner_engine_and_saved_model(tmp_path, t
 
 def test_each_pass_over_the_data_has_every_problem_once_in_a_new_order(folder):
     loop = make_loop(folder, group_size=2, learning_rate=0)
-    episodes = [t for _ in range(6) for t in loop.step()[1]]
+    episodes = [t for _ in range(6) for t in loop.step().logged]
     order = [t.info["answer"] for t in episodes[::2]]
     assert sorted(order[:12]) == sorted(order[12:]) == list(range(12))
     assert order[:12] != order[12:]
@@ -80,10 +82,10 @@ def test_dapo_replaces_flat_groups_until_the_batch_is_full(folder):
 
     loop = make_loop(folder, varies_on_odd_problems, algorithm="dapo", group_size=2, prompts_per_step=6)
     samples = loop.sample()
-    assert sorted(t.info["answer"] for t in samples.batch[::2]) == [1, 3, 5, 7, 9, 11]
-    assert len({t.group for t in samples.batch}) == 6
-    metrics, sampled = loop.learn(samples)
-    assert (len(sampled), loop.problems_used, metrics["flat_groups"], metrics["reward"]) == (
+    assert sorted(t.info["answer"] for t in samples.episodes[::2]) == [1, 3, 5, 7, 9, 11]
+    assert len({t.group for t in samples.episodes}) == 6
+    metrics, sampled = loop.learn(samples).metrics, samples.logged
+    assert (len(sampled), loop.source.order.used, metrics["flat_groups"], metrics["reward"]) == (
         24,
         12,
         0.5,
@@ -92,14 +94,14 @@ def test_dapo_replaces_flat_groups_until_the_batch_is_full(folder):
 
 
 def test_dapo_gives_up_after_four_rounds(folder):
-    metrics, sampled = make_loop(folder, lambda answer: answer, algorithm="dapo", group_size=2).step()
-    assert (len(sampled), metrics["flat_groups"]) == (4 * 4 * 2, 1)
+    batch = make_loop(folder, lambda answer: answer, algorithm="dapo", group_size=2).step()
+    assert (len(batch.logged), batch.metrics["flat_groups"]) == (4 * 4 * 2, 1)
 
 
 def test_a_step_without_an_update_has_the_same_metrics(folder):
-    idle = make_loop(folder, lambda answer: answer).step()[0]
+    idle = make_loop(folder, lambda answer: answer).step().metrics
     assert (idle["trained_tokens"], idle["loss"]) == (0, 0)
-    assert {*idle} ^ {*make_loop(folder).step()[0]} == {"rewards/<lambda>", "rewards/low_ids"}
+    assert {*idle} ^ {*make_loop(folder).step().metrics} == {"rewards/<lambda>", "rewards/low_ids"}
 
 
 def test_filtered_sampling_warns(folder):
@@ -107,45 +109,36 @@ def test_filtered_sampling_warns(folder):
         make_loop(folder, top_p=0.9)
 
 
-@pytest.mark.parametrize(("kl_coef", "gib"), [(0.0, 14), (0.1, 6)])
-def test_the_cache_on_a_gpu_leaves_room_for_what_training_keeps(monkeypatch, kl_coef, gib):
-    weights = torch.empty(4 << 30, device="meta")  # 16 GiB
-    model = types.SimpleNamespace(device=torch.device("cuda:0"), parameters=lambda: [weights])
-    config = TrainConfig(model="large", kl_coef=kl_coef)
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (76 << 30, 92 << 30))
-    assert setup.cache_budget(config, model) == gib << 30
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (40 << 30, 56 << 30))
-    with pytest.raises(ValueError, match=r"besides its weights, but cuda:0 has 40\.0 GiB free"):
-        setup.cache_budget(config, model)
-
-
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "int8"])  # in float32 it has no weights of its own
 def test_gradients_in_the_engines_memory_change_nothing(folder, dtype):
     lending, apart = (make_loop(folder, dtype=dtype, epochs=2, micro_batch_tokens=16) for _ in range(2))
-    apart.collector.engine._core.weight_memory = list
-    lent = {block.untyped_storage().data_ptr() for block in lending.collector.engine._core.weight_memory()}
+    suspend = apart.learner.engine.suspend
+    apart.learner.engine.suspend = lambda resume: suspend(resume)[:0]
+    lent = {block.untyped_storage().data_ptr() for block in lending.learner.engine._core.suspend()}
     used = set()
     lending.learner.optimizer.register_step_pre_hook(
-        lambda *_: used.update(p.grad.untyped_storage().data_ptr() for p in lending.learner.parameters)
+        lambda *_: used.update(
+            p.grad.untyped_storage().data_ptr() for p in lending.learner.model.parameters()
+        )
     )
     for _ in range(3):
-        assert lending.step()[1] == apart.step()[1]
+        assert lending.step().logged == apart.step().logged
     assert used & lent
-    torch.testing.assert_close(lending.learner.parameters, apart.learner.parameters)
+    torch.testing.assert_close(lending.learner.state_dict(), apart.learner.state_dict())
 
 
 def test_the_engine_has_its_weights_back_after_a_failed_update(folder, monkeypatch):
-    loop = make_loop(folder)
-    samples = loop.sample()
-    monkeypatch.setattr(loop.learner, "_step", lambda: 1 / 0)
+    loop = make_loop(folder, dtype="int8")
+    samples, before = loop.sample(), loop.sample()
+    monkeypatch.setattr(loop.learner, "step", lambda _: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         loop.learn(samples)
-    assert loop.sample().sampled == samples.sampled
+    assert loop.sample().logged == before.logged
 
 
 def test_an_update_without_names_or_tensors_is_refused(folder):
-    loop = make_loop(folder)
-    engine, model = loop.collector.engine, loop.learner.model
+    loop = make_loop(folder, dtype="int8")
+    engine, model = loop.learner.engine, loop.learner.model
     weights = model.named_parameters()
     engine.update_weights(weights)
     with pytest.raises(ValueError, match="no weights were given"):

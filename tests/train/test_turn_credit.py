@@ -10,12 +10,11 @@ import pytest
 import tiny
 import torch
 from torch.nn import functional
+from train.updates import make_update
 
 from fastrl.algorithms import ALGORITHMS
 from fastrl.algorithms.experience import Experience
 from fastrl.algorithms.turn_ppo import turn_gae
-from fastrl.train import TrainConfig
-from fastrl.train.learner import Learner
 from fastrl.types import Trajectory, Turn
 
 GAMMA, LAM, BETA, VALUE_COEF, MAX_TOKENS = 0.9, 0.8, 0.2, 0.7, 4
@@ -122,12 +121,13 @@ def naive_loss(name, model, head, reference, episodes):
 def test_the_gradient_is_that_of_a_plain_loop(name, kind, budget):
     rng, model, critic = random.Random(0), tiny.model(kind), "ppo" in name
     settings = {"gamma": GAMMA, "lam": LAM, "value_coef": VALUE_COEF, "kl_coef": BETA * critic}
-    config = TrainConfig(algorithm=name, max_tokens=MAX_TOKENS, micro_batch_tokens=budget, **settings)
-    learner, reference = Learner(model, config), tiny.model(kind, seed=1)
+    reference = tiny.model(kind, seed=1)
+    update = make_update(
+        copy.deepcopy(reference), algorithm=name, max_tokens=MAX_TOKENS, micro_batch_tokens=budget, **settings
+    )
     head = [torch.randn(32, generator=torch.Generator().manual_seed(0)) / 8, torch.tensor([0.3])]
-    if critic:
-        learner.reference = copy.deepcopy(reference)
-        learner.head.load_state_dict(dict(zip(["weight", "bias"], head, strict=True)))
+    weights = {**dict(model.named_parameters()), "fastrl_head.weight": head[0], "fastrl_head.bias": head[1]}
+    update.learner.load_state_dict({f"weight/{key}": x.detach() for key, x in weights.items()})
     exact, head = copy.deepcopy(model).double(), [part.double().requires_grad_() for part in head]
     episodes = [random_episode(rng, i // 3) for i in range(9)]
     episodes = [replace(t, logprobs=read(exact, head, t)[0].tolist()) for t in episodes]
@@ -136,8 +136,12 @@ def test_the_gradient_is_that_of_a_plain_loop(name, kind, budget):
     lost.append(Trajectory([], [], [], 3, False))
 
     gradients = []
-    learner._step = lambda: gradients.extend(p.grad.to_dense().flatten() for p in learner.parameters) or 0.0
-    learner.update(episodes + lost)
+    update.learner.optimizer.register_step_pre_hook(
+        lambda optimizer, *_: gradients.extend(
+            p.grad.to_dense().flatten().clone() for group in optimizer.param_groups for p in group["params"]
+        )
+    )
+    update(episodes + lost)
     loss = naive_loss(name, exact, head, reference.double(), episodes)
     expected = torch.autograd.grad(loss, [*exact.parameters(), *(head if critic else [])])
     expected = torch.cat([part.flatten() for part in expected])
@@ -151,11 +155,14 @@ def test_grpo_gives_every_turn_the_advantage_of_the_episodes_total():
 
 @pytest.mark.parametrize(("target", "factor"), [(1e-9, 1.1), (1e9, 0.9)])
 def test_the_kl_coefficient_follows_its_target(target, factor):
-    config = TrainConfig(algorithm="ppo", kl_coef=0.1, kl_target=target, kl_horizon=4, max_tokens=1)
-    learner = Learner(tiny.model(), config)
+    reference = tiny.model()
     with torch.no_grad():
-        learner.reference.lm_head.weight[5] = 0
-        learner.reference.lm_head.weight[6:] *= 30  # so that token 5 is far less likely there
-    metrics = learner.update([paying(1), paying(0, 1)])
+        reference.lm_head.weight[5] = 0
+        reference.lm_head.weight[6:] *= 30  # so that token 5 is far less likely there
+    update = make_update(
+        reference, algorithm="ppo", kl_coef=0.1, kl_target=target, kl_horizon=4, max_tokens=1
+    )
+    update.learner.model.load_state_dict(tiny.model().state_dict())
+    metrics = update([paying(1), paying(0, 1)])
     assert metrics["episode_kl"] > 1
-    assert (metrics["kl_coef"], math.isclose(learner.kl_coef, 0.1 * factor, rel_tol=1e-6)) == (0.1, True)
+    assert (metrics["kl_coef"], math.isclose(update.kl_coef, 0.1 * factor, rel_tol=1e-6)) == (0.1, True)

@@ -2,9 +2,9 @@ import warnings
 
 import pytest
 
+from fastrl.config.files import RECIPES
+from fastrl.config.unused import warn_of_unused
 from fastrl.train import TrainConfig, load_config, train
-from fastrl.train.config_files import RECIPES
-from fastrl.train.unused import RULES, warn_of_unused
 
 
 def said(config):
@@ -34,14 +34,13 @@ def test_a_setting_warns_only_where_it_has_no_effect(setting, idle, used):
     assert not said(TrainConfig(**idle))
 
 
-def test_the_rules_name_real_settings_and_no_recipe_breaks_one():
-    assert {name for names, *_ in RULES for name in names.split()} <= {*TrainConfig.model_fields}
+def test_no_recipe_has_an_unused_setting():
     assert not [message for name in RECIPES for message in said(load_config(name))]
 
 
 @pytest.mark.parametrize("algorithm", ["sea", "mtpo"])
 def test_a_task_cannot_need_a_judge(algorithm, tmp_path):
-    config = TrainConfig(tasks=["nim", {"algorithm": algorithm}], reward_epochs=2, out=tmp_path / "run")
-    with pytest.warns(match="reward_epochs"), pytest.raises(ValueError, match=f"task 2: {algorithm} learns"):
+    config = TrainConfig(tasks=["nim", {"algorithm": algorithm}], out=tmp_path / "run")
+    with pytest.raises(ValueError, match=f"task 2: {algorithm} learns"):
         train(config)
     assert not (tmp_path / "run").exists()

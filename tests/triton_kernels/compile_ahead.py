@@ -73,6 +73,40 @@ def paged(kernels, dtype, head_size, ratio=7, groups=32):
     kernels.append_kv(qkv, empty(99, head_size), ints(64), ints(64), norm, norm, cache, cache, q, 1e-6)
     table = ints(64, 256 if groups else 8)
     kernels.paged_attention(q, cache, cache, table, ints(64), ints(64), ints(64), ints(groups, 2), q, 0)
+    many, rows = empty(512, *q.shape[1:], dtype=dtype), ints(512)  # and so not split
+    kernels.paged_attention(many, cache, cache, table, rows, rows, rows, ints(groups, 2), many, 0)
+    kernels.prefill_attention(q, cache, cache, table, ints(64), ints(64), ints(9, 2), q, 0)
+
+
+def other_attention(kernels):
+    """Gates, heads that only partly rotate, and sinks."""
+    q, cache = empty(64, 8, 64, dtype=BF16), empty(99, 2, 16, 64, dtype=BF16)
+    rows, norm, table = ints(64), empty(64), ints(64, 256)
+    kernels.append_kv(
+        empty(64, 20, 64, dtype=BF16), empty(99, 16), rows, rows, norm, norm, cache, cache, q, 1e-6
+    )
+    kernels.paged_attention(q, cache, cache, table, rows, rows, rows, ints(0, 2), q, 128, 0.1, empty(8))
+    kernels.prefill_attention(q, cache, cache, table, rows, rows, ints(9, 2), q, 128, 0.1, empty(8))
+
+
+def delta_step(kernels):
+    half = partial(empty, dtype=BF16)
+    weights, memory = (
+        (empty(6144, 4), empty(16), empty(16), empty(128)),
+        (empty(9, 16, 128, 128), empty(9, 3, 6144)),
+    )
+    kernels.delta_step(
+        half(128, 8224), *weights, ints(128), ints(65, 5), *memory, half(128, 6144), half(128, 2048), 1e-6
+    )
+
+
+def expert_step(kernels, dtype, rows, adapted=False):
+    x, groups, weights = partial(empty, dtype=dtype), (ints(128, rows), ints(128)), empty(rows, 8)
+    kernels.route_rows(x(rows, 128), ints(rows), ints(rows, 48, 8)[:, 1], weights, *groups, True)
+    extras = (x(128, 1536), x(8 * rows, 8), x(128, 1536, 8)) if adapted else (None, None, None)
+    weight = x(128, 2048, 1536).mT if adapted else x(128, 1536, 2048)
+    kernels.expert_product(x(rows, 2048), weight, *extras, *groups, x(8 * rows, 1536))
+    kernels.mix_experts(x(rows, 8, 2048), weights, x(rows, 1) if adapted else None, x(rows, 2048))
 
 
 def tree(kernels, dtype, head_size, window=0):
@@ -82,6 +116,45 @@ def tree(kernels, dtype, head_size, window=0):
     kernels.tree_attention_backward(*inputs, q, q, k, k, window)
 
 
+def layer(kernels, dtype, width=2048, head_size=128, full=True):
+    x, half, gain = empty(999, width), empty(999, width, dtype=dtype), empty(width)
+    some = (lambda tensor: tensor) if full else (lambda tensor: None)
+    kernels.add_norm_forward(x, some(half), gain, some(x), half, 1e-6)
+    kernels.add_norm_backward(x, gain, half, x, x, half, some(half), some(gain), 1e-6)
+    gate_up, gated = empty(999, 6 * width, dtype=dtype), empty(999, 3 * width, dtype=dtype)
+    kernels.swiglu_forward(gate_up, gated)
+    kernels.swiglu_backward(gate_up, gated, gate_up, some(gated))
+    qkv, norm = empty(999, 32, head_size, dtype=dtype), some(empty(head_size))
+    inputs = (qkv, empty(999, head_size), norm, norm)
+    kernels.norm_rope_forward(*inputs, empty(999, 24, head_size, dtype=dtype), 16, 1e-6)
+    kernels.norm_rope_backward(*inputs, qkv, some(empty(2, head_size)), 16, 1e-6)
+    out = empty(999, width if full else 2 * width, dtype=BF16)[:, :width]
+    kernels.narrow(x, out, ints(2 * 131_071), 5, 1.0)
+
+
+def experts(kernels, dtype):
+    tokens, pairs, order, starts = (
+        empty(999, 2048, dtype=dtype),
+        empty(7992, 1536, dtype=dtype),
+        ints(7992),
+        ints(129),
+    )
+    weight = empty(128, 1536, 2048, dtype=dtype)
+    kernels.grouped_product(tokens, order, weight, starts, pairs, None, True)
+    kernels.grouped_product(pairs, None, weight.mT, starts, empty(999, 2048), order, True)
+    kernels.grouped_gradient(pairs, None, tokens, order, starts, empty(weight.shape), True)
+
+
+def delta_net(kernels, dtype):
+    x, read, taps = empty(999, 8192, dtype=dtype), empty(999, 32, 128, dtype=dtype), empty(4, 8192)
+    kernels.tree_conv_forward(x, taps, ints(999, 4), x)
+    kernels.tree_conv_backward(x, taps, ints(999, 4), ints(9), x, x, taps)
+    gates, gate, gain = empty(999, 32), x[:, :4096], empty(128)
+    kernels.delta_rule_forward(x, gates, gates, ints(40, 4), ints(3), read, 16)
+    kernels.delta_rule_backward(x, gates, gates, ints(40, 4), ints(3), read, x, gates, gates, 16)
+    kernels.gated_norm_backward(read, gate, gain, read, read, gate, read, gain, 1e-6)
+
+
 # A model's usual shapes.
 USUAL = {
     "logprobs": partial(logprobs, dtype=BF16),
@@ -89,7 +162,12 @@ USUAL = {
     "per_token": partial(per_token, length=4096, full=True),
     "sample": partial(sample, dtype=BF16, vocab=VOCAB),
     "paged": partial(paged, dtype=BF16, head_size=128),
+    "delta_step": delta_step,
+    "expert_step": partial(expert_step, dtype=BF16, rows=64),
     "tree": partial(tree, dtype=BF16, head_size=128),
+    "layer": partial(layer, dtype=BF16),
+    "experts": partial(experts, dtype=BF16),
+    "delta_net": partial(delta_net, dtype=BF16),
 }
 # The other branches, and the tiles that need the most shared memory.
 OTHER = {
@@ -103,6 +181,9 @@ OTHER = {
     "paged-256": partial(paged, dtype=BF16, head_size=256),
     "paged-ungrouped": partial(paged, dtype=F16, head_size=6, ratio=1, groups=0),
     "paged-float32-256": partial(paged, dtype=F32, head_size=256),
+    "paged-gates-sinks": other_attention,
+    "expert_step-prefill": partial(expert_step, dtype=BF16, rows=2048, adapted=True),
+    "layer-odd": partial(layer, dtype=F16, width=39, head_size=6, full=False),
     "tree-window": partial(tree, dtype=F16, head_size=80, window=512),
     "tree-256": partial(tree, dtype=BF16, head_size=256),
     "tree-float32-256": partial(tree, dtype=F32, head_size=256),

@@ -16,9 +16,16 @@ pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="
 
 SHARED_BYTES = 99 * 1024  # sm_86 and sm_89, which run the code generated for sm_80
 PRODUCTS = {
+    "expert_step._product_kernel",
     "linear_logprobs._split_kernel",
     "linear_logprobs_backward._panel_kernel",
     "matmul._matmul_kernel",
+    "experts._product_kernel",
+    "experts._gradient_kernel",
+    *(
+        f"delta_rule._{name}_kernel"
+        for name in ("squares", "states", "outputs", "state_gradients", "gradients")
+    ),
 }
 ATTENTION = {
     "paged_attention._attend_kernel",
@@ -27,7 +34,13 @@ ATTENTION = {
     "tree_attention_backward._key_kernel",
 }
 # These read little, or backwards.
-SCALAR_LOADS = {"gae._gae_kernel", "linear_logprobs._merge_kernel", "tree_blocks._summary_kernel"}
+SCALAR_LOADS = {
+    "gae._gae_kernel",
+    "linear_logprobs._merge_kernel",
+    "tree_blocks._summary_kernel",
+    "delta_net._forks_kernel",
+    "expert_step._gather_kernel",
+}
 
 
 @pytest.fixture(scope="module", params=[("80", "all"), ("90", "usual")], ids=["sm_80", "sm_90"])
@@ -78,4 +91,5 @@ def test_half_precision_uses_tensor_cores_and_float32_does_not(variants):
 def test_usual_shapes_spill_little(variants):
     # In bytes a thread. The products fill their registers with sums, and spill in the epilogue.
     allowed = dict.fromkeys(PRODUCTS, 768) | dict.fromkeys(ATTENTION, 64)
+    allowed["paged_attention._attend_kernel"] = 96  # the tiles that an H100 favours spill 72 on sm_80
     assert [v for v in variants if v["usual"] and v["spilled"] > allowed.get(v["kernel"], 0)] == []

@@ -141,7 +141,7 @@ def test_each_block_starts_its_search_at_its_own_tree(kernels, device):
     from fastrl_triton.tree_blocks import summarise
 
     tree = pack((40,), (10, (30,), (30,)), (2,), (48,))
-    first_blocks = summarise(*(x.to(device) for x in tree), 16)[3]
+    first_blocks = summarise(*(x.to(device) for x in tree), 16, None)[3]
     assert first_blocks.tolist() == [0, 0, 0, 2, 2, 2, 2, 7, 7, 7]
 
 

@@ -1,4 +1,5 @@
 // bfloat16 weights: by the dot-product instruction where there is one, and widened to float32 elsewhere.
+#include "cpu/bfloat16_instructions.h"
 #include "cpu/narrow.h"
 #include "cpu/tile_parts.h"
 
@@ -23,14 +24,7 @@ struct Widening {
   }
 };
 
-#ifdef __AVX512F__
 struct Dot {
-  // In assembly, so that the one AVX-512 build serves CPUs with and without the instruction.
-  FASTRL_INLINE Vec operator()(Vec sum, Bits a, Bits b) const {
-    asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-    return sum;
-  }
-
   template <int kRows>
   static void run(const Product& p, Index columns) {
     Vec sums[kRows][kTileVectors] = {};
@@ -39,16 +33,15 @@ struct Dot {
     for (Index k = p.depth; k > 0; --k, ++a, b.next())
       update(
           sums, [&](int r) { return Bits{} + load_bytes<std::uint32_t>(a + r * p.a.row_stride); },
-          [&](int v) { return b[v]; }, Dot{});
+          [&](int v) { return b[v]; }, DotAdd{});
     write_tile(sums, p, columns);
   }
 };
 
-void narrow(const float* x, Index depth, float* words) {
+void narrow_row(const float* x, Index depth, float* words) {
   for (Index i = 0; i < 2 * depth; i += kLanes)
     store(reinterpret_cast<BFloat16*>(words) + i, load(x + i, 2 * depth - i));
 }
-#endif
 
 template <class Tile>
 void multiply(Index rows, Index columns, const Product& product, const float*) {
@@ -58,11 +51,7 @@ void multiply(Index rows, Index columns, const Product& product, const float*) {
 }  // namespace
 
 NarrowFormat bfloat16_format() {
-#ifdef __AVX512F__
-  // Only AMD's cores have been measured to gain from it.
-  if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd"))
-    return {narrow, multiply<Dot>, kScaledWords};
-#endif
+  if (dot_is_faster()) return {narrow_row, multiply<Dot>, kScaledWords};
   return {nullptr, multiply<Widening>, 2 * kScaledWords};
 }
 

@@ -16,7 +16,8 @@ Index tokens_within_budget(Index threads, Index width) {
 }
 
 // Fills `logits` for some tokens (the rows of `hidden`) and the classes from `first`.
-void compute_tile(In hidden, In weight, In bias, Index first, Index classes, Rows logits, float* scratch) {
+void compute_tile(In hidden, In weight, In bias, Index first, Index classes, Rows logits, float* scratch,
+                  bool in_bfloat16) {
   float offsets[kTileClasses];
   if (bias) {
     with_elements(bias, [&](const auto* data) {
@@ -24,7 +25,7 @@ void compute_tile(In hidden, In weight, In bias, Index first, Index classes, Row
     });
   }
   serial_matmul(hidden, transposed(row_range(weight, first, classes)), {bias ? offsets : nullptr, 0}, logits,
-                scratch);
+                scratch, {in_bfloat16 && weight.dtype == DType::kBFloat16});
 }
 
 // Copies to `live` the hidden states of the next tokens from *next that are `wanted`, and notes which they
@@ -92,7 +93,7 @@ void linear_logprobs_forward(int threads, In hidden, In weight, In bias, In toke
     split.run([&](Index part, Index first, Index classes) {
       const Rows logits{tiles[part], kTileClasses};
       compute_tile(as_matrix({states[0], width}, count, width), weight, bias, first, classes, logits,
-                   scratch[part]);
+                   scratch[part], hidden.dtype == DType::kBFloat16);
       RunningSoftmax* sums = softmax(part);
       for (Index i = 0; i < count; ++i) {
         if (with_entropy) {
@@ -135,7 +136,7 @@ void linear_logprobs_backward(int threads, In hidden, In weight, In bias, In tok
       fill_zero(partial[part], count * width * 4);
     split.run([&](Index part, Index first, Index classes) {
       const Rows tile{tiles[part], kTileClasses};
-      compute_tile(live, weight, bias, first, classes, tile, scratch[part]);
+      compute_tile(live, weight, bias, first, classes, tile, scratch[part], hidden.dtype == DType::kBFloat16);
       for (Index i = 0; i < count; ++i) {
         gradient(rows[i]).write(tile[i], 1, first, classes, {scale, softcap}, tile[i]);
         for (Index j = 0; j < classes && grad_bias; ++j) grad_bias.floats()[first + j] += tile[i][j];

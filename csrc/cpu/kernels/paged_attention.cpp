@@ -17,21 +17,28 @@ struct Visit {
   float* keys;
 };
 
+static Index repeat_of(const Attention& layer) { return layer.heads / max<Index>(1, layer.kv_heads); }
+static Index padded_size_of(const Attention& layer) { return layer.cache.size[3] / kPageSize; }
+// From one query head to the next, past its gate.
+static Index query_stride(const Attention& layer) { return (layer.gated ? 2 : 1) * layer.head_size; }
+
 PagedAttention::PagedAttention(const Decoder& model, const Step& step, int threads)
     : model_(model),
       step_(step),
-      repeat_(model.heads / model.kv_heads),
-      padded_size_(model.cache.size[4] / kPageSize),
+      most_queries_(kBlockRows *
+                    model.layers.largest([](const Layer& layer) { return repeat_of(layer.attention); })),
       context_((step.page_table.size[1] | 1) *
                kPageSize),  // odd, so that rows of scores use different cache sets
       block_starts_(step.tokens.size[0] + 1),
-      scores_(kBlockRows * repeat_ * context_, threads),
-      heads_(kBlockRows * repeat_ * padded_size_, 2 * threads) {
+      scores_(most_queries_ * context_, threads),
+      heads_(most_queries_ *
+                 model.layers.largest([](const Layer& layer) { return padded_size_of(layer.attention); }),
+             2 * threads) {
   // A block ends where it is full, or where the next row shares less with it than its own rows did so far.
   const auto common_pages = [&](Index row) {
     Index page = 0;
     while (page * kPageSize <= min(position(row - 1), position(row)) &&
-           page_id(row - 1, page) == page_id(row, page))
+           page_id(step.page_table, row - 1, page) == page_id(step.page_table, row, page))
       ++page;
     return page;
   };
@@ -46,68 +53,72 @@ PagedAttention::PagedAttention(const Decoder& model, const Step& step, int threa
   starts[blocks_] = rows;
 }
 
-Index PagedAttention::page_id(Index row, Index page) const {
-  const View& table = step_.page_table;
+Index PagedAttention::page_id(In table, Index row, Index page) const {
   return table.as<std::int32_t>()[step_.sequences.as<std::int32_t>()[row] * table.stride[0] + page];
 }
 
-float* PagedAttention::keys(Index row, Index page, Index layer, Index kv_head) const {
-  const View& cache = model_.cache;
-  return cache.floats() + page_id(row, page) * cache.stride[0] + layer * cache.stride[1] +
-         kv_head * cache.stride[2];
+float* PagedAttention::keys(const Attention& layer, Index row, Index page, Index kv_head) const {
+  const View& cache = layer.cache;
+  return cache.floats() + page_id(table_of(layer), row, page) * cache.stride[0] + kv_head * cache.stride[1];
 }
 
-void PagedAttention::append(Index layer, Index row, float* qkv) const {
-  const Index size = model_.head_size, page = position(row) / kPageSize, slot = position(row) % kPageSize;
-  const float* rotation = model_.rotation.floats() + position(row) * size;
-  for (Index head = 0; head < model_.heads + model_.kv_heads; ++head) {
-    float* x = qkv + head * size;
-    In norm = head < model_.heads ? model_.q_norm : model_.k_norm;
-    if (norm) rms_norm_row(x, norm.floats() + layer * size, size, model_.eps, x);
-    rope_head(x, rotation, size, 1, x);
-  }
-  for (Index head = 0; head < model_.kv_heads; ++head) {
-    const float *key = qkv + (model_.heads + head) * size, *value = key + model_.kv_heads * size;
-    float *page_keys = keys(row, page, layer, head), *to = page_keys + (kPageSize + slot) * padded_size_;
+void PagedAttention::append(const Attention& layer, Index row, float* qkv) const {
+  const Index size = layer.head_size, padded_size = padded_size_of(layer), rotated = layer.rotation.size[1];
+  const Index page = position(row) / kPageSize, slot = position(row) % kPageSize;
+  const auto turn = [&](float* x, In norm) {
+    if (norm) rms_norm_row(x, norm.floats(), size, model_.eps, x);
+    if (rotated) rope_head(x, layer.rotation.floats() + position(row) * rotated, rotated, 1, x);
+  };
+  for (Index head = 0; head < layer.heads; ++head) turn(qkv + head * query_stride(layer), layer.q_norm);
+  for (Index head = 0; head < layer.kv_heads; ++head) {
+    float *key = qkv + layer.heads * query_stride(layer) + head * size, *value = key + layer.kv_heads * size;
+    float *page_keys = keys(layer, row, page, head), *to = page_keys + (kPageSize + slot) * padded_size;
+    turn(key, layer.k_norm);
     for (Index d = 0; d < size; ++d) page_keys[d * kPageSize + slot] = key[d];
-    for (Index d = 0; d < padded_size_; d += kLanes) store(to + d, load(value + d, size - d));
+    for (Index d = 0; d < padded_size; d += kLanes) store(to + d, load(value + d, size - d));
   }
 }
 
-void PagedAttention::attend(int thread, Index layer, Rows qkv, Rows out) const {
+void PagedAttention::attend(int thread, const Attention& layer, Rows qkv, Rows out) const {
   const std::int32_t* starts = reinterpret_cast<std::int32_t*>(block_starts_[0]);
-  share_uneven(blocks_ * model_.kv_heads, [&](Index task) {
-    const Index block = task / model_.kv_heads;
-    attend_rows(thread, layer, task % model_.kv_heads, starts[block], starts[block + 1], qkv, out);
+  share_uneven(blocks_ * layer.kv_heads, [&](Index task) {
+    const Index block = task / layer.kv_heads;
+    attend_rows(thread, layer, task % layer.kv_heads, starts[block], starts[block + 1], qkv, out);
   });
 }
 
-// Turns scores [low, high) into softmax weights, zeroes the rest of [begin, end), and returns their sum.
-static float softmax(float* scores, Index begin, Index low, Index high, Index end) {
+// Turns scores [low, high) into softmax weights, zeroes the rest of [begin, end), and returns their sum with
+// that of the sink, if there is one. `shift` gets what was taken off the scores.
+static float softmax(float* scores, Index begin, Index low, Index high, Index end, const float* sink,
+                     float* shift) {
   for (Index i = begin; i < low; ++i) scores[i] = -kInfinity;
   for (Index i = high; i < end; ++i) scores[i] = -kInfinity;
-  Vec top = splat(kLowest), sum = {};
+  const Vec floor = splat(sink ? *sink * kLog2E : kLowest);
+  Vec top = floor, sum = {};
   for (Index i = begin; i < end; i += kLanes) top = max(load(scores + i), top);
-  top = splat(max_lanes(top));
+  top = splat(*shift = max_lanes(top));
   for (Index i = begin; i < end; i += kLanes) {
     const Vec weight = exp2(load(scores + i) - top);
     store(scores + i, weight);
     sum += weight;
   }
-  return sum_lanes(sum);
+  return sum_lanes(sum) + (sink ? exp2(floor - top)[0] : 0);
 }
 
-void PagedAttention::attend_rows(int thread, Index layer, Index kv_head, Index first, Index end, Rows qkv,
-                                 Rows out) const {
-  const Index size = model_.head_size, window = model_.windows.as<std::int32_t>()[layer];
-  const Rows scores{scores_[thread], context_}, queries{heads_[2 * thread], padded_size_},
-      sums{heads_[2 * thread + 1], padded_size_};
+void PagedAttention::attend_rows(int thread, const Attention& layer, Index kv_head, Index first, Index end,
+                                 Rows qkv, Rows out) const {
+  const Index size = layer.head_size, window = layer.window;
+  const Index repeat = repeat_of(layer), padded_size = padded_size_of(layer);
+  In table = table_of(layer);
+  const Rows scores{scores_[thread], context_}, queries{heads_[2 * thread], padded_size},
+      sums{heads_[2 * thread + 1], padded_size};
   const auto oldest = [&](Index row) { return window ? max<Index>(0, position(row) + 1 - window) : 0; };
   const auto reads = [&](Index row, Index page) {
     return page >= oldest(row) / kPageSize && page <= position(row) / kPageSize;
   };
-  const auto head_at = [&](Rows tensor, Index query) {
-    return tensor[first + query / repeat_] + (kv_head * repeat_ + query % repeat_) * size;
+  const auto head_of = [&](Index query) { return kv_head * repeat + query % repeat; };
+  const auto query_at = [&](Index query) {
+    return qkv[first + query / repeat] + head_of(query) * query_stride(layer);
   };
   Index first_page = INT32_MAX, last_page = 0;
   for (Index row = first; row < end; ++row) {
@@ -122,45 +133,57 @@ void PagedAttention::attend_rows(int thread, Index layer, Index kv_head, Index f
         next = row + 1;
         if (!reads(row, page)) continue;
         Index newest = position(row);
-        for (; next < end && reads(next, page) && page_id(next, page) == page_id(row, page); ++next)
+        for (; next < end && reads(next, page) && page_id(table, next, page) == page_id(table, row, page);
+             ++next)
           newest = max(newest, position(next));
-        float* upcoming = keys(row, page, layer, kv_head);
+        float* upcoming = keys(layer, row, page, kv_head);
         if (visit.keys) body(visit, upcoming);
-        visit = {(row - first) * repeat_, (next - row) * repeat_, page * kPageSize,
+        visit = {(row - first) * repeat, (next - row) * repeat, page * kPageSize,
                  min(kPageSize, newest + 1 - page * kPageSize), upcoming};
       }
     }
     body(visit, nullptr);
   };
 
-  const Index count = (end - first) * repeat_, values_at = kPageSize * padded_size_;
-  const float to_log2 = kLog2E / __builtin_sqrtf(size);
+  const Index count = (end - first) * repeat, values_at = kPageSize * padded_size;
+  const float to_log2 = kLog2E * layer.scale;
   for (Index query = 0; query < count; ++query)
     for (Index d = 0; d < size; d += kLanes)
-      store(queries[query] + d, load(head_at(qkv, query) + d, size - d) * to_log2);
-  const float* first_values = keys(first, oldest(first) / kPageSize, layer, kv_head) + values_at;
+      store(queries[query] + d, load(query_at(query) + d, size - d) * to_log2);
+  const float* first_values = keys(layer, first, oldest(first) / kPageSize, kv_head) + values_at;
   for_each_page([&](const Visit& v, const float* next) {
     multiply(v.queries, kPageSize,
-             {size, {queries[v.query], padded_size_, 1}, {v.keys, kPageSize}, {}, scores.from(v.query, v.at)},
+             {size, {queries[v.query], padded_size, 1}, {v.keys, kPageSize}, {}, scores.from(v.query, v.at)},
              next ? next : first_values);
   });
 
-  fill_zero(sums.data, count * padded_size_ * 4);
+  fill_zero(sums.data, count * padded_size * 4);
   for (Index query = 0; query < count; ++query) {
-    const Index row = first + query / repeat_, low = oldest(row), high = position(row) + 1;
-    queries[query][0] = softmax(scores[query], low - low % kPageSize, low, high, round_up(high, kPageSize));
+    const Index row = first + query / repeat, low = oldest(row), high = position(row) + 1;
+    const float* sink = layer.sinks ? layer.sinks.floats() + head_of(query) : nullptr;
+    float top;
+    queries[query][0] =
+        softmax(scores[query], low - low % kPageSize, low, high, round_up(high, kPageSize), sink, &top);
+    const Index slot = step_.slots && layer.lse ? step_.slots.as<std::int32_t>()[row] : -1;
+    if (slot >= 0)
+      layer.lse.floats()[slot * layer.lse.stride[0] + head_of(query)] =
+          top + __builtin_log2f(queries[query][0]);
   }
   // Only written slots take part: the others may hold a NaN from the page's last owner.
   for_each_page([&](const Visit& v, const float* next) {
     const Rows sum = sums.from(v.query, 0);
-    multiply(v.queries, padded_size_,
-             {v.slots, {scores[v.query] + v.at, context_, 1}, {v.keys + values_at, padded_size_}, sum, sum},
+    multiply(v.queries, padded_size,
+             {v.slots, {scores[v.query] + v.at, context_, 1}, {v.keys + values_at, padded_size}, sum, sum},
              next ? next + values_at : nullptr);
   });
   for (Index query = 0; query < count; ++query) {
     const float share = 1 / queries[query][0];
-    for (Index d = 0; d < size; d += kLanes)
-      store(head_at(out, query) + d, load(sums[query] + d) * share, size - d);
+    float* to = out[first + query / repeat] + head_of(query) * size;
+    for (Index d = 0; d < size; d += kLanes) {
+      const Vec result = load(sums[query] + d) * share;
+      store(to + d, layer.gated ? result * sigmoid(load(query_at(query) + size + d, size - d)) : result,
+            size - d);
+    }
   }
 }
 

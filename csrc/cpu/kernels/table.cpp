@@ -9,6 +9,7 @@
 namespace fastrl::FASTRL_ISA {
 
 extern const Kernels kernels;
-const Kernels kernels = {FASTRL_NAME(FASTRL_ISA), kLanes, kPanelWidth, FASTRL_KERNELS(FASTRL_ADDRESS)};
+const Kernels kernels = {FASTRL_NAME(FASTRL_ISA), kLanes, kPanelWidth, bfloat16_instructions,
+                         FASTRL_KERNELS(FASTRL_ADDRESS)};
 
 }  // namespace fastrl::FASTRL_ISA

@@ -3,7 +3,7 @@
 namespace fastrl::FASTRL_ISA {
 namespace {
 
-template <int kVectors>
+template <class Combine, int kVectors>
 struct SmallTile {
   template <int kRows>
   static void run(const Product& p) {
@@ -14,8 +14,8 @@ struct SmallTile {
         for (int line = 0; line < kVectors * kLanes * 4; line += kCacheLine)
           prefetch(p.ahead.data, k * p.ahead.step + line);
       update(
-          sums, [&](int r) { return splat(a[r * p.a.row_stride]); },
-          [&](int v) { return load(b + v * kLanes); }, MultiplyAdd{});
+          sums, [&](int r) { return Bits{} + load_bytes<std::uint32_t>(a + r * p.a.row_stride); },
+          [&](int v) { return load_bytes<Bits>(b + v * kLanes); }, Combine{});
     }
     write_tile(sums, p, kVectors * kLanes);
   }
@@ -35,28 +35,37 @@ struct PanelTile {
   }
 };
 
-template <int kVectors>
+template <class Combine, int kVectors>
 void column_of_tiles(Index rows, Index column, const Product& p, const float* next) {
   constexpr int kRows = min(8, kRegisters * 3 / 4 / kVectors);
   for (Index row = 0; row < rows; row += kRows) {
     Product part{p.depth, p.a.from(row, 0), p.b.from(0, column), p.addend.from(row, column),
                  p.c.from(row, column)};
     if (row == 0 && next) part.ahead = {next + column * p.depth, kVectors * kLanes * 4};
-    run_tile<SmallTile<kVectors>>(std::make_integer_sequence<int, kRows>{}, min<Index>(kRows, rows - row),
-                                  part);
+    run_tile<SmallTile<Combine, kVectors>>(std::make_integer_sequence<int, kRows>{},
+                                           min<Index>(kRows, rows - row), part);
   }
+}
+
+template <class Combine>
+void multiply_by(Index rows, Index columns, const Product& product, const float* next) {
+  constexpr int kWidest = kRegisters / 8;
+  Index column = 0;
+  for (; column + kWidest * kLanes <= columns; column += kWidest * kLanes)
+    column_of_tiles<Combine, kWidest>(rows, column, product, next);
+  for (; column + 2 * kLanes <= columns; column += 2 * kLanes)
+    column_of_tiles<Combine, 2>(rows, column, product, next);
+  if (column < columns) column_of_tiles<Combine, 1>(rows, column, product, next);
 }
 
 }  // namespace
 
 void multiply(Index rows, Index columns, const Product& product, const float* next) {
-  constexpr int kWidest = kRegisters / 8;
-  Index column = 0;
-  for (; column + kWidest * kLanes <= columns; column += kWidest * kLanes)
-    column_of_tiles<kWidest>(rows, column, product, next);
-  for (; column + 2 * kLanes <= columns; column += 2 * kLanes)
-    column_of_tiles<2>(rows, column, product, next);
-  if (column < columns) column_of_tiles<1>(rows, column, product, next);
+  multiply_by<MultiplyAdd>(rows, columns, product, next);
+}
+
+void multiply_pairs(Index rows, Index columns, const Product& product) {
+  multiply_by<DotAdd>(rows, columns, product, nullptr);
 }
 
 void multiply_panel(Index rows, Index columns, const Product& product) {

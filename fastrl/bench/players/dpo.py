@@ -2,17 +2,17 @@
 
 import json
 import tempfile
+from typing import Any
 
 from fastrl.bench.players import pairs, task
 from fastrl.bench.serving import Turns
 from fastrl.train import DpoConfig
-from fastrl.train.memory import recycling_memory
-from fastrl.train.offline.dpo import DpoLoop
+from fastrl.train.offline import dpo_loop
 
 
 def play(turns: Turns) -> None:
     workload = turns.workload
-    with tempfile.NamedTemporaryFile("w", suffix=".json") as file, recycling_memory():
+    with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
         json.dump(pairs.rows(workload), file)
         file.flush()
         config = DpoConfig(
@@ -25,14 +25,14 @@ def play(turns: Turns) -> None:
             eval_size=0,
             learning_rate=task.LEARNING_RATE,
         )
-        loop = DpoLoop(config)
+        loop: Any = dpo_loop(config)
         # The reference's log-probs of the first pair, and an update on it to allocate the optimiser's state.
-        first = loop.examples.kept[0]
-        logp = loop.learner.measure(loop.policy.encode(first), workload.new_tokens, reference=True)[0]
-        loop.update([first])
+        first = loop.source.encode(loop.source.examples.kept[:1])
+        logp = loop.learner.logprobs(first.episodes, reference=True)
+        loop.loss.update(first, config.learning_rate)
         turns.ready({"logp": logp.sum(1).tolist()})
         while True:
             turns.begin()
-            if not loop.step()[0]["grad_norm"]:
+            if not loop.step().metrics["grad_norm"]:
                 raise RuntimeError("the step has no gradient")
             turns.end()

@@ -14,6 +14,7 @@ from fastrl.bench.serving import CHECK_TOKENS, Turns
 from fastrl.engine import Engine, SamplingParams
 from fastrl.envs import Context, Env, Step
 from fastrl.models.loading import load_model, load_tokenizer
+from fastrl.rollout.arena import Limits
 from fastrl.rollout.collector import Collector
 from fastrl.types import Problem
 
@@ -48,18 +49,50 @@ class Scripted(Env):
         return Step(Context(self.context))
 
 
+def scripted_agent(scripts: list[Script], endpoint: Any, problem: Problem) -> None:
+    """What `Scripted` does, as an agent with a client of its own."""
+    from openai import OpenAI
+
+    with OpenAI(base_url=endpoint.base_url, api_key=endpoint.api_key) as client:
+        context = ""
+        for observation in scripts[problem.seed or 0]:
+            context += observation
+            context += client.completions.create(model=endpoint.model, prompt=context).choices[0].text
+
+
+def by_agent(turns: Turns, length: int) -> None:
+    from fastrl.serve.agents import AgentPlayer
+
+    peer("openai")
+    workload, current = turns.workload, list[Script]()
+    engine = Engine.from_pretrained(workload.folder, "float32", workload.device)
+    collector = Collector(engine, player=AgentPlayer(engine, partial(scripted_agent, current), Limits()))
+
+    def collector_of(scripts: list[Script]) -> Collector:
+        current[:] = scripts
+        return collector
+
+    _serve(turns, engine.tokenizer, partial(_collect, collector_of), length)
+
+
 def by_collector(turns: Turns, length: int) -> None:
     workload = turns.workload
     engine = Engine.from_pretrained(workload.folder, "float32", workload.device)
 
-    def play(scripts: list[Script], tokens: int, greedy: bool) -> list[Played]:
-        engine.release()  # as training does, so the cache's memory is faulted in afresh
-        collector = Collector(engine, make_env=partial(Scripted, scripts))
-        params = SamplingParams(max_tokens=tokens, temperature=float(not greedy), ignore_eos=True)
-        episodes, _ = collector.collect([Problem("", seed=i) for i in range(len(scripts))], params)
-        return [Played(list(e.token_ids), [(turn.start, turn.end) for turn in e.turns]) for e in episodes]
+    def collector_of(scripts: list[Script]) -> Collector:
+        return Collector(engine, make_env=partial(Scripted, scripts))
 
-    _serve(turns, engine.tokenizer, play, length)
+    _serve(turns, engine.tokenizer, partial(_collect, collector_of), length)
+
+
+def _collect(
+    collector_of: Callable[[list[Script]], Collector], scripts: list[Script], tokens: int, greedy: bool
+) -> list[Played]:
+    collector = collector_of(scripts)
+    collector.engine.release()  # as training does, so the cache's memory is faulted in afresh
+    params = SamplingParams(max_tokens=tokens, temperature=float(not greedy), ignore_eos=True)
+    episodes, _ = collector.collect([Problem("", seed=i) for i in range(len(scripts))], params)
+    return [Played(list(e.token_ids), [(turn.start, turn.end) for turn in e.turns]) for e in episodes]
 
 
 @torch.inference_mode()

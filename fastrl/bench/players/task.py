@@ -28,13 +28,14 @@ def prompts(workload: Workload, tokenizer: Any) -> list[str]:
     return texts
 
 
-def reward(workload: Workload) -> Callable[..., list[float]]:
+def reward(workload: Workload, any_length: bool = False) -> Callable[..., list[float]]:
     """Differs for each sample of a group and never equals their mean, so nothing can be dropped."""
 
     def rank(prompts: list[str], completion_ids: list[list[int]], **_: Any) -> list[float]:
-        workload.check(completion_ids)
-        if len(set(prompts)) != workload.prompts:
-            raise RuntimeError(f"the batch has {len(set(prompts))} prompts, not {workload.prompts}")
+        if not any_length:
+            workload.check(completion_ids)
+        if (count := len(set(map(str, prompts)))) != workload.prompts:
+            raise RuntimeError(f"the batch has {count} prompts, not {workload.prompts}")
         return [2.0 ** -(i % workload.samples) for i in range(len(prompts))]
 
     return rank

@@ -10,6 +10,8 @@ from fastrl.models.loading import load_model
 def play(turns: Turns, dtype: str) -> None:
     workload = turns.workload
     model = load_model(workload.folder, getattr(torch, dtype)).to(workload.device)
+    if workload.device == "cpu":  # where the plain loop over experts is faster than the default
+        model.set_experts_implementation("eager")
     model.generation_config = type(model.generation_config)()  # no end token, and none of the model's filters
 
     def generate(prompts: list[list[int]], samples: int, tokens: int, greedy: bool) -> list[list[int]]:

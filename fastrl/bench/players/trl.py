@@ -3,6 +3,7 @@
 import importlib
 import tempfile
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from datasets import Dataset
 from transformers import TrainerCallback
 from trl import GRPOConfig
 
+from fastrl.bench.machine import peer
 from fastrl.bench.players import task
 from fastrl.bench.serving import CHECK_TOKENS, Turns
 from fastrl.models.loading import load_tokenizer
@@ -33,7 +35,16 @@ def trainer_settings(device: str, micro_batch: int) -> dict[str, Any]:
     }
 
 
-def play(turns: Turns, module: str, micro_batch: int) -> None:
+def play(
+    turns: Turns,
+    module: str,
+    micro_batch: int,
+    questions: Sequence[str] = (),
+    lora_rank: int = 0,
+    kl_coef: float = 0.0,
+    bfloat16: bool = False,
+    peft: dict[str, Any] | None = None,
+) -> None:
     workload = turns.workload
     warnings.filterwarnings("error", "fastrl: .* is left to TRL")  # the subclass must not be timed as TRL
     with tempfile.TemporaryDirectory() as output:
@@ -42,14 +53,22 @@ def play(turns: Turns, module: str, micro_batch: int) -> None:
             gradient_accumulation_steps=workload.sequences // micro_batch,
             num_generations=workload.samples,
             max_completion_length=workload.new_tokens,
-            generation_kwargs={"min_new_tokens": workload.new_tokens},
+            generation_kwargs=None if questions else {"min_new_tokens": workload.new_tokens},
+            shuffle_dataset=not questions,
+            beta=kl_coef,
+            router_aux_loss_coef=0.0,
+            disable_dropout=True,
             loss_type="dr_grpo",
             scale_rewards="none",
-            **trainer_settings(workload.device, micro_batch),
+            **trainer_settings(workload.device, micro_batch) | dict[str, Any](bf16=bfloat16),
         )
-        data = Dataset.from_dict({"prompt": task.prompts(workload, load_tokenizer(workload.folder))})
+        chats = [[{"role": "user", "content": question}] for question in questions] * task.MOST_STEPS
+        data = Dataset.from_dict({"prompt": chats or task.prompts(workload, load_tokenizer(workload.folder))})
+        adapter = lora_rank and peer("peft").LoraConfig(
+            r=lora_rank, lora_alpha=32, **peft or {"target_modules": "all-linear"}
+        )
         trainer = importlib.import_module(module).GRPOTrainer(
-            workload.folder, task.reward(workload), config, data
+            workload.folder, task.reward(workload, bool(questions)), config, data, peft_config=adapter or None
         )
         trainer.add_callback(_TakingTurns(turns, trainer))
         trainer.train()
@@ -73,7 +92,7 @@ class _TakingTurns(TrainerCallback):
         self.turns.begin()
 
     def on_pre_optimizer_step(self, *_: Any, model: Any, **__: Any) -> None:
-        if not min(model.parameters(), key=torch.numel).grad.any():
+        if not any(p.grad.any() for p in sorted(model.parameters(), key=torch.numel) if p.requires_grad):
             raise RuntimeError("the step has no gradient")
 
     def on_step_end(self, *_: Any, **__: Any) -> None:

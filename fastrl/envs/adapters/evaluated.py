@@ -1,6 +1,7 @@
 """Some of reasoning-gym's verifiers hand the answer to eval(), themselves or through sympy.
 
-They get only literals, and arithmetic of bounded size: no timeout could interrupt 9**9**9.
+They run in the sandbox, and even there get only literals and arithmetic of bounded size: an answer that is
+code could read the right one.
 """
 
 import ast
@@ -12,6 +13,9 @@ import re
 import sys
 from typing import Any
 
+from fastrl.envs.adapters.grader import Grader, grader_for
+
+MAX_SECONDS = 10.0  # of computing, after which an answer is wrong
 MAX_CHARACTERS = 10_000
 MAX_DIGITS = 100_000
 _FUNCTIONS = set("sin cos tan sec csc cot asin acos atan sinh cosh tanh exp log ln sqrt".split())  # noqa: SIM905
@@ -20,13 +24,32 @@ _FOR_SYMPY = re.compile(r"!|lambda|[\d.][eE][-+]?[\d_]{3}")  # a factorial, a fu
 
 
 def guarded_score(dataset: Any, answer: str | None, entry: dict[str, Any]) -> float:
-    """The verifier's score, or 0 for an answer that it must not see."""
-    from reasoning_gym.factory import DATASETS
-
-    source = DATASETS.get(entry["metadata"].get("source_dataset"), [type(dataset)])[0]  # of a composite
-    if answer and _evaluates(source.__module__) and not harmless(answer):
+    """The verifier's score, or 0 for an answer that it must not see or cannot read."""
+    parts = getattr(dataset, "datasets", {})  # of a composite
+    verifier = parts.get(entry["metadata"].get("source_dataset"), dataset)
+    if answer and _evaluates(type(verifier).__module__) and not harmless(answer):
         return 0.0
-    return float(dataset.score_answer(answer, entry))
+    try:
+        return _score(verifier, answer, entry)
+    except (OSError, ImportError):  # the sandbox's, not the answer's
+        raise
+    except Exception:
+        # Most of the library's verifiers catch this themselves and give 0. One that fails on the right
+        # answer too is broken, and that error is no reward of 0.
+        _score(verifier, entry["answer"], entry)
+        return 0.0
+
+
+def prepare(dataset: type) -> Grader | None:
+    """The process for this class's verifier, if it needs one. A user's own class cannot be loaded there."""
+    module = dataset.__module__
+    return grader_for("reasoning_gym") if module.startswith("reasoning_gym.") and _evaluates(module) else None
+
+
+def _score(verifier: Any, answer: str | None, entry: dict[str, Any]) -> float:
+    if answer and (grader := prepare(type(verifier))):
+        return grader.score(verifier.score_answer, answer, entry, seconds=MAX_SECONDS) or 0.0
+    return float(verifier.score_answer(answer, entry))
 
 
 @functools.cache

@@ -1,19 +1,27 @@
 """The environments and wrappers of gem-llm."""
 
 import contextlib
+import copy
 import difflib
 import functools
 import inspect
 import logging
+import re
 import threading
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
-from fastrl.envs.adapters.evaluated import guarded_score
+from fastrl.envs.adapters.evaluated import guarded_score, prepare
 from fastrl.envs.adapters.global_random import GlobalRandom, narrowed
-from fastrl.envs.base import Context, Env, Info, Step, check_flag
+from fastrl.envs.adapters.grader import GraderError, grader_for
+from fastrl.envs.base import Context, Info, Step, check_flag
+from fastrl.envs.chat_env import Env
+from fastrl.user_code.calling import attempt
+from fastrl.user_code.outages import Outage, retrying
 
 _LOADING = threading.Lock()
+_WARM_UP = r"import gem.envs.math_env as m; m.MathEnv.check_correct(r'\boxed{\frac{x}{2}+\sqrt{2}}', 'x^2')"
 
 
 class Gem(Env):
@@ -38,6 +46,8 @@ class Gem(Env):
         if env_id not in (known := gem.envs.registration.ENV_REGISTRY):
             nearest = ", ".join(difflib.get_close_matches(env_id, known, cutoff=0))
             raise ValueError(f"GEM has no environment {env_id!r}; the nearest are {nearest}")
+        if str(known[env_id].entry_point).startswith("gem.envs.math_"):
+            options["use_mp"] = False  # or each episode would fork a pool, only to have it replaced
         self._base = _OwnRandom(lambda: gem.make(env_id, **options))
         _check_options(env_id, self._base.unwrapped, options)
         layers = [self._base]
@@ -48,6 +58,8 @@ class Gem(Env):
                 else wrapper
             )
             layers.append(wrap(layers[-1]))
+            if tools := getattr(layers[-1], "tools", None):
+                layers[-1].tools = [_patient(tool) for tool in tools]  # type: ignore[attr-defined]
         self.env = layers[-1]
         self._formats = any(isinstance(layer, _observation_wrapper()) for layer in layers)
         if max_history_length is not None and not self._formats:
@@ -103,6 +115,9 @@ class _OwnRandom:
         home = type(self._env).__module__
         if home == "gem.envs.reasoning_gym":
             self._env.reward_fn = functools.partial(guarded_score, self._env.ds)
+            prepare(type(self._env.ds))
+        elif home.startswith("gem.envs.math_"):
+            self._env.use_mp, self._env.mp_pool = True, _SandboxedPool()
         self._steps_draw = not home.startswith("gem.envs.") or "game_env" in home  # GEM's graders do not
 
     def __getattr__(self, name: str) -> Any:
@@ -122,6 +137,45 @@ class _OwnRandom:
         won = terminated and (reward >= 1 or observation.startswith("Congratulations"))
         self.success = bool(info.get("correct", won))
         return result
+
+
+class _SandboxedPool:
+    """Takes the place of the pool in which GEM's math environments give their grader one second."""
+
+    def __init__(self) -> None:
+        self._grader = grader_for("gem.envs.math_env", _WARM_UP)
+
+    def apply_async(self, check: Callable[[str, Any], bool], args: tuple[str, Any]) -> Any:
+        return SimpleNamespace(get=lambda timeout: self._is_correct(check, *args, timeout))
+
+    def _is_correct(self, check: Callable[[str, Any], bool], action: str, gold: Any, seconds: float) -> bool:
+        try:
+            return bool(self._grader.score(check, action, gold, seconds=seconds))
+        except GraderError:
+            self._grader.score(check, "", gold, seconds=seconds)  # raises if the fault is not the answer's
+            return False
+
+    def close(self) -> None:
+        """The process is shared, and stays."""
+
+    terminate = close
+
+
+def _patient(tool: Any) -> Any:
+    """GEM's search hands the model the error of a server that is down. This one waits, and then raises."""
+    if type(tool).__module__ != "gem.tools.search_tool" or "_search" in vars(tool):
+        return tool
+
+    def search(query: str) -> str:
+        result = tool._search(query)
+        failure = re.fullmatch(r"\[SearchTool Error: (.*)\]", result, re.S)
+        if failure and not re.match(r"(400|413|414|422) ", failure[1]):  # these are about the query
+            raise Outage(f"GEM's search: {failure[1]}")
+        return result
+
+    patient = copy.copy(tool)  # all episodes share the original
+    patient._search = lambda query: retrying(lambda: attempt(lambda: search(query))).result()
+    return patient
 
 
 @functools.cache

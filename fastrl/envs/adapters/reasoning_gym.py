@@ -5,9 +5,10 @@ import difflib
 import functools
 from typing import Any
 
-from fastrl.envs.adapters.evaluated import guarded_score
+from fastrl.envs.adapters.evaluated import guarded_score, prepare
 from fastrl.envs.adapters.global_random import GlobalRandom, narrowed
-from fastrl.envs.base import Env, Info, Step
+from fastrl.envs.base import Info, Step
+from fastrl.envs.chat_env import Env
 from fastrl.rewards.extraction import marked_answer
 
 INSTRUCTION = "Put your final answer between <answer> and </answer>."
@@ -32,6 +33,7 @@ class ReasoningGym(Env):
             getattr(config(**options), "validate", lambda: None)()
         except (AssertionError, TypeError) as error:
             raise ValueError(f"{name} refuses the options {options}: {error}") from error
+        prepare(factory.DATASETS[name][0])
         self._create = functools.partial(factory.create_dataset, name, size=1, **options)
 
     def reset(self, seed: int | None = None) -> tuple[str, Info]:

@@ -12,9 +12,10 @@ from typing import Any, Self
 
 from fastrl.envs.tools.chromium import checked_hosts, confined_chromium
 from fastrl.envs.tools.connection import Connection
-from fastrl.envs.tools.tab import Tab
+from fastrl.envs.tools.tab import PageOutage, Tab
 from fastrl.envs.tools.tool import Tool, ToolError, tool
 from fastrl.envs.tools.waiting import in_background
+from fastrl.user_code.outages import Outage
 
 ACTIONS_AT_ONCE = 8
 
@@ -42,7 +43,7 @@ class Browser:
         try:
             yield [dataclasses.replace(a, function=functools.partial(self._act, tab, a)) for a in actions]
         finally:
-            in_background(tab.close())
+            in_background(tab.close)
 
     def close(self) -> None:
         self._connection.close()
@@ -61,11 +62,26 @@ class Browser:
     async def _act(self, tab: Tab, action: Tool, /, **arguments: Any) -> str:
         from playwright.async_api import Error
 
+        request = action.name, arguments
         try:
-            async with self._turns, tab.lock, asyncio.timeout(self._timeout):
-                return await action(**arguments)
+            async with self._turns, tab.lock:
+                tab.check_browser(starts_afresh=action.name == "navigate")
+                await self._chromium()  # starting it again is not the page's time
+                async with asyncio.timeout(self._timeout):
+                    # The page on which a click met an outage is gone, so it is the link that is tried again.
+                    again, tab.unanswered = tab.unanswered, None
+                    return await (
+                        tab.navigate(again[1]) if again and again[0] == request else action(**arguments)
+                    )
+        except PageOutage as outage:
+            tab.unanswered = request, outage.url
+            raise
         except TimeoutError:
+            waited = tab.awaited_url
             await tab.close_page()  # it may be stuck in a script
+            if waited:
+                raise Outage(f"{waited[:200]} did not answer in {self._timeout:g} s", math.inf) from None
             raise ToolError(f"timed out after {self._timeout:g} s; the page was closed") from None
         except Error as error:
+            tab.check_browser(starts_afresh=False)
             raise ToolError(re.sub(r"^\w+\.\w+: (Error: )?", "", error.message.partition("\n")[0])) from None

@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 
 from fastrl.envs.tools.tool import ToolError
 from fastrl.envs.tools.waiting import call_within
+from fastrl.user_code.outages import Outage
 
 START_SECONDS = 120
 STOP_SECONDS = 30
@@ -48,7 +49,7 @@ class Connection(Generic[T]):
     def close(self) -> None:
         atexit.unregister(self.close)
         self._closed = True
-        with contextlib.suppress(ToolError):
+        with contextlib.suppress(TimeoutError):
             call_within(STOP_SECONDS, self._finish)
 
     async def _finish(self) -> None:
@@ -70,7 +71,7 @@ class Connection(Generic[T]):
                 await stop.wait()
         except BaseException as error:
             if not ready.done():
-                ready.set_exception(ToolError(_first(error)))
+                ready.set_exception(Outage(_first(error)))
 
 
 def _first(error: BaseException) -> str:

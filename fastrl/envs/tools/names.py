@@ -4,6 +4,7 @@ import inspect
 
 from fastrl.envs.tools.browser import Browser
 from fastrl.envs.tools.calculator import calculator
+from fastrl.envs.tools.in_worker import tools_in_worker
 from fastrl.envs.tools.mcp_server import MCP
 from fastrl.envs.tools.python import Python
 from fastrl.envs.tools.search import Search
@@ -30,6 +31,8 @@ def by_name(spec: str) -> list[ToolLike]:
         raise ValueError(
             f"tool {spec!r} is unknown; choose from {FORMS}, file.py:function or module:function"
         )
+    if remote := tools_in_worker(spec):
+        return [*remote]
     found = import_object(spec, "tool")
     if inspect.isclass(found):
         raise ValueError(f"tool {spec!r} is a class; name a function, an instance or a list of them")

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fastrl.envs.data.tables import check_size, decode, read_table
+from fastrl.data.tables import read_table, read_text
 from fastrl.envs.tools.tool import Tool, tool
 
 K1, B = 1.5, 0.75
@@ -97,8 +97,7 @@ def _read(path: Path) -> Iterator[tuple[str, str]]:
 
 def _read_file(path: Path, name: str) -> Iterator[tuple[str, str]]:
     if path.suffix.lower() in TEXT_FILES:
-        check_size(path, path.stat().st_size)
-        yield name, decode(name, path.read_bytes()).lstrip("\ufeff")
+        yield name, read_text(path, name)
         return
     table = read_table(path, lambda heading: heading.lower() in (*TEXT_COLUMNS, "title"))
     columns = {column.lower(): column for column in table.columns}

@@ -27,6 +27,7 @@ class Tool:
     validate: Callable[[Arguments], Arguments] = dict
     inline: bool = False  # it can neither wait nor hang, so it needs no thread
     timeout: float | None = None  # seconds, in place of the toolbox's
+    probe: Callable[[], Any] | None = None  # raises if the service is down, which is asked after a timeout
 
     @property
     def schema(self) -> dict[str, Any]:
@@ -52,7 +53,11 @@ def tool(
     inline: bool = False,
     timeout: float | None = None,
 ) -> Tool:
-    """Make a tool of a function, plain or async, from its type hints and docstring."""
+    """Make a tool of a function, plain or async, from its type hints and docstring.
+
+    The docstring may be in Google's, Sphinx's or NumPy's style. `inline` promises that it never waits, which
+    saves a thread. Lists, dicts and pydantic models are returned to the model as JSON.
+    """
     if isinstance(function, Tool):
         name, timeout = name or function.name, timeout or function.timeout
         return replace(function, name=name, inline=inline or function.inline, timeout=timeout)

@@ -12,16 +12,23 @@ import pydantic_core
 
 from fastrl.envs.tools.calls import FORMAT, Call, Malformed, parse_calls
 from fastrl.envs.tools.tool import Tool, ToolError, ToolSet, tool
-from fastrl.envs.tools.waiting import call_within
+from fastrl.envs.tools.waiting import caller
+from fastrl.user_code.calling import Outcome, TimedOut, attempt
+from fastrl.user_code.outages import Outage, as_outage, report, retrying
+
+PROBE_SECONDS = 10.0
 
 ToolLike = Callable[..., Any] | Tool | ToolSet
 
 
 @dataclass(frozen=True)
 class ToolResult:
+    """What a call gave. With `outage`, a service was down, and the episode is not to be learnt from."""
+
     name: str  # empty for a malformed call
     content: str
     ok: bool
+    outage: bool = False  # a service behind the tool was down, so the model is not to learn from this
 
 
 class Toolbox:
@@ -66,29 +73,42 @@ class Toolbox:
         self.close()
 
     def _answer(self, call: Call | Malformed) -> ToolResult:
-        try:
-            content, ok = _as_text(self._call(call)), True
-        except ToolError as error:
-            content, ok = f"Error: {error}", False
-        except (Exception, SystemExit) as error:
-            content, ok = f"Error: {type(error).__name__}: {error}", False
+        value, error = self._call(call)
+        content, error = attempt(lambda: as_text(value)) if error is None else ("", error)
+        if error is not None:
+            worded = isinstance(error, ToolError | TimedOut | Outage)
+            content = f"Error: {error}" if worded else f"Error: {type(error).__name__}: {error}"
+        name = _encodable(call.name[:128]) if isinstance(call, Call) else ""
+        if outage := _outage(error):
+            report(Outage(f"tool {name}: {outage}"))
         if len(content) > self._max_output:
             content = f"{content[: self._max_output]}\n[cut off]"
-        return ToolResult(
-            _encodable(call.name[:128]) if isinstance(call, Call) else "", _encodable(content), ok
-        )
+        return ToolResult(name, _encodable(content), error is None, outage is not None)
 
-    def _call(self, call: Call | Malformed) -> Any:
+    def _call(self, call: Call | Malformed) -> Outcome:
         if isinstance(call, Malformed):
-            raise ToolError(f"malformed tool call: {call.reason}. Write {FORMAT}")
+            return Outcome(error=ToolError(f"malformed tool call: {call.reason}. Write {FORMAT}"))
         if not (chosen := self._tools.get(call.name)):
-            raise ToolError(
-                f"there is no tool {call.name[:60]!r}. Tools: {', '.join(self._tools) or 'none'}."
-            )
-        arguments = chosen.validate(call.arguments)
-        seconds = chosen.timeout or self._timeout
-        threaded = not (chosen.inline or math.isinf(seconds) or inspect.iscoroutinefunction(chosen.function))
-        return call_within(seconds, lambda: chosen.function(**arguments), threaded=threaded)
+            known = ", ".join(self._tools) or "none"
+            return Outcome(error=ToolError(f"there is no tool {call.name[:60]!r}. Tools: {known}."))
+        arguments, error = attempt(lambda: chosen.validate(call.arguments))
+        if error is not None:
+            return Outcome(error=error)
+        what, seconds = f"tool {chosen.name}", chosen.timeout or self._timeout
+
+        def once() -> Outcome:
+            call = caller.start(what, chosen.function, (), arguments, seconds=seconds, inline=chosen.inline)
+            probe = chosen.probe if isinstance((outcome := call.wait()).error, TimedOut) else None
+            if probe and caller.start(what, probe, seconds=PROBE_SECONDS).wait().error:
+                return Outcome(error=Outage(f"{outcome.error}, and the service does not answer", math.inf))
+            return outcome
+
+        return once() if chosen.inline else retrying(once, recognise=_outage)
+
+
+def _outage(error: BaseException | None) -> Outage | None:
+    """A `ToolError` is meant for the model, whatever caused it."""
+    return None if isinstance(error, ToolError) else as_outage(error)
 
 
 def _tools_of(item: Any, stack: ExitStack) -> list[Tool]:
@@ -101,7 +121,7 @@ def _tools_of(item: Any, stack: ExitStack) -> list[Tool]:
     return [tool(item)]
 
 
-def _as_text(value: Any) -> str:
+def as_text(value: Any) -> str:
     if isinstance(value, dict | list | tuple | pydantic.BaseModel):
         return pydantic_core.to_json(value, fallback=str).decode()
     return str(value)

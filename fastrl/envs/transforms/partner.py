@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from fastrl.envs.base import Step, Transform
-from fastrl.envs.calls import accepts, awaited
+from fastrl.envs.calls import accepts, asked
 from fastrl.envs.chat_env import ChatEnv
 from fastrl.envs.transforms.limits import without_thinking
 from fastrl.types import Message
@@ -17,6 +17,9 @@ class Partner(Transform):
 
     The function sees the conversation from its own side, where it is the assistant, and gets a `seed` if it
     takes one. The episode ends when the lines run out, the function returns None, or either side says `stop`.
+
+    It does not see the policy's system prompt, reasoning or tool calls. Where it speaks first, it is told
+    "Begin the conversation." `fastrl.rollout.Responder` makes such a function of a model.
     """
 
     def __init__(
@@ -53,7 +56,7 @@ class Partner(Transform):
         if not callable(self.speaker):
             return self.speaker[self._spoken - 1] if self._spoken <= len(self.speaker) else None
         seed = {"seed": chat.random.getrandbits(31)} if accepts(self.speaker, "seed") else {}
-        reply = awaited(self.speaker(self._view(chat.messages), **seed))
+        reply = asked(self.speaker, self._view(chat.messages), **seed)
         if not isinstance(reply, str | None):
             raise TypeError(f"the partner must return text, or None to end the episode, not {reply!r:.80}")
         return None if reply is None else without_thinking(reply)

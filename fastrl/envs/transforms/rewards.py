@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from fastrl.envs.base import Step, Transform
-from fastrl.envs.calls import accepts, as_reward, awaited
+from fastrl.envs.calls import accepts, as_reward, asked
 from fastrl.envs.chat_env import ChatEnv
 from fastrl.types import Action, Trajectory, Turn
 
@@ -39,7 +39,7 @@ class Reward(Transform):
     def _paid(self, chat: ChatEnv, step: Step) -> Step:
         offered = {"problem": chat.problem or getattr(chat.env, "problem", None), "info": step.info}
         messages = [dict(message) for message in chat.messages]
-        result = awaited(self.function(messages, **{name: offered[name] for name in self._wanted}))
+        result = asked(self.function, messages, **{name: offered[name] for name in self._wanted})
         reward = as_reward(result, getattr(self.function, "__name__", "the reward function"))
         return step if reward is None else step._replace(reward=(step.reward or 0.0) + self.weight * reward)
 
@@ -49,6 +49,8 @@ class KLPenalty(Transform):
 
     `reference` is a transformers model with the policy's vocabulary, or its name or folder. `temperature`
     must be the sampler's. An action typed by hand has no tokens, and so costs nothing.
+
+    Each turn costs one pass of the reference over the whole context, and is logged as `reference_kl`.
     """
 
     def __init__(self, reference: Any, coef: float = 0.05, temperature: float = 1.0) -> None:
@@ -90,9 +92,10 @@ class KLPenalty(Transform):
 
 @functools.lru_cache(maxsize=2)
 def _load(name: str) -> Any:
-    from fastrl.models.loading import load_model, resolve_device
+    from fastrl.models.loading import load_model, resolve_device, scoring_dtype
 
-    return load_model(name, "float32").requires_grad_(False).to(resolve_device("auto"))
+    device = resolve_device("auto")
+    return load_model(name, scoring_dtype(device)).requires_grad_(False).to(device)
 
 
 def _finite(name: str, value: float) -> float:

@@ -8,6 +8,7 @@ from typing import Any
 from fastrl.envs.base import Step, Transform, check_count
 from fastrl.envs.calls import as_reward
 from fastrl.envs.chat_env import ChatEnv
+from fastrl.user_code.outages import Outage
 
 _RESOLVING = threading.Lock()
 _UNSET: Any = object()
@@ -62,6 +63,9 @@ class Tools(Transform):
         # A call that was only thought of is none, also where the token limit left the block open.
         said = action.rpartition("</think>")[2]
         results = self._toolbox.run("" if said.lstrip().startswith("<think>") else said)
+        for result in results:
+            if result.outage:
+                raise Outage(f"tool {result.name}: {result.content.removeprefix('Error: ')}")
         self._calls += len(results)
         self._errors += sum(not result.ok for result in results)
         messages = [{"role": "tool", "name": result.name, "content": result.content} for result in results]

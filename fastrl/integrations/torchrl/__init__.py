@@ -1,8 +1,8 @@
 """fastrl in TorchRL: the engine as a policy, environments as an `EnvBase`, and GAE on our kernels."""
 
-from fastrl.integrations._peers import require
+from fastrl.integrations._peers import installed
 
-require("torchrl")
+installed("torchrl")
 
 from fastrl.integrations.torchrl._env import EnvWrapper  # noqa: E402
 from fastrl.integrations.torchrl._gae import GAE, generalized_advantage_estimate  # noqa: E402

@@ -14,10 +14,11 @@ from torchrl.data.llm import History
 from torchrl.envs import EnvBase
 from torchrl.modules.llm import ChatHistory, Text
 
+from fastrl.chat import ChatFormat
+from fastrl.chat.folding import tools_in_words
 from fastrl.envs import ChatEnv, Step, make
 from fastrl.integrations.torchrl._rows import rows_of, stacked
 from fastrl.models.loading import Tokenizer
-from fastrl.rollout.chat_format import ChatFormat, tools_in_words
 
 _PADDING = {"role": "<none>", "content": ""}  # TorchRL's chat templates skip such a message
 
@@ -45,7 +46,7 @@ class EnvWrapper(EnvBase):
         super().__init__(batch_size=shape)
         self.input_mode, self.tokenizer = input_mode, tokenizer
         self.chats = [ChatEnv.of(one) for one in _instances(env, math.prod(shape))]
-        self._format = ChatFormat(tokenizer)
+        self._format = ChatFormat.of(tokenizer).for_environments
         self._special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         self._latest = [Step([])] * len(self.chats)
         self._width = 0  # of the histories last given out
@@ -141,7 +142,7 @@ class EnvWrapper(EnvBase):
             return str(context)
         # A policy tokenises text with special tokens, and the template's start token would be a second one.
         start = self.tokenizer.decode(self.tokenizer("")["input_ids"])
-        return self._format.render(context, tools).removeprefix(start)
+        return self._format.render(context, tools, begun=False).removeprefix(start)
 
     def close(self, *, raise_if_closed: bool = True) -> None:
         with contextlib.ExitStack() as stack:  # all are closed, even if one raises

@@ -11,6 +11,9 @@ from torch import Tensor
 from torchrl.objectives.value import advantages, functional
 
 from fastrl import ops
+from fastrl.integrations._peers import agrees, compare, examples
+
+_SCANS = ("generalized_advantage_estimate", "vec_generalized_advantage_estimate")
 
 
 def generalized_advantage_estimate(
@@ -77,10 +80,22 @@ class _DiscountedSum(torch.autograd.Function):
         return _DiscountedSum.apply(grad.flip(1), starts.flip(1), ctx.discount).flip(1), None, None
 
 
+@functools.cache
+def _agrees() -> bool:
+    def check() -> None:
+        values, following, rewards, ends = examples(3, 9, 1, count=4)
+        inputs = {"state_value": values, "next_state_value": following, "reward": rewards}
+        call = inputs | {"gamma": 0.9, "lmbda": 0.8, "done": ends > 0.5, "terminated": ends > 1}
+        for name in _SCANS:
+            compare(generalized_advantage_estimate, getattr(advantages, name), [call])
+
+    return agrees("torchrl", "GAE", check)
+
+
 @contextlib.contextmanager
 def _on_our_kernels() -> Iterator[None]:
     """TorchRL's estimator has no hook for the scan: it finds it among its module's globals."""
-    names = ("generalized_advantage_estimate", "vec_generalized_advantage_estimate")
+    names = _SCANS if _agrees() else ()
     vars(advantages).update(dict.fromkeys(names, generalized_advantage_estimate))
     try:
         yield

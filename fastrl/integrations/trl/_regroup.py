@@ -14,12 +14,14 @@ _ROW_WISE_LOSSES = ("grpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo"
 def rows_are_independent(trainer: Any) -> bool:
     """Whether a row adds the same to the gradient whichever micro-batch it is in.
 
-    "bnpo" and the entropy bonus divide by the micro-batch's tokens, and the entropy mask is its quantile.
+    "bnpo" and the entropy bonus divide by the micro-batch's tokens, the entropy mask is its quantile, and
+    experts are balanced within it. RLOOTrainer has no settings for the first three.
     """
     return (
-        trainer.loss_type in _ROW_WISE_LOSSES
-        and trainer.top_entropy_quantile >= 1
-        and not trainer._entropy_bonus_enabled
+        getattr(trainer, "loss_type", "grpo") in _ROW_WISE_LOSSES
+        and getattr(trainer, "top_entropy_quantile", 1) >= 1
+        and not getattr(trainer, "_entropy_bonus_enabled", False)
+        and not trainer.aux_loss_enabled
     )
 
 

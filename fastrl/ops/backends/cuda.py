@@ -66,7 +66,10 @@ def paged_attention(
     groups: Tensor,
     out: Tensor,
     window: int,
+    scale: float | None = None,
+    sinks: Tensor | None = None,
 ) -> None:
     scratch = q.new_empty(_native.paged_attention_scratch(q, keys, page_table, groups), dtype=torch.float32)
     rows = (sequences, positions, shared_pages)
-    _launch(_native.paged_attention, q, keys, values, page_table, *rows, groups, out, scratch, window)
+    scoring = (window, q.shape[2] ** -0.5 if scale is None else scale, sinks)
+    _launch(_native.paged_attention, q, keys, values, page_table, *rows, groups, out, scratch, *scoring)

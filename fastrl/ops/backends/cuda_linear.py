@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from fastrl.ops.products import product, without_autocast
 from fastrl.reference.logprobs import IGNORED
 
 # 256 MB of float32. Even with 262,144 logits a row that is 256 rows, enough to pay for reading the weights.
@@ -54,11 +55,16 @@ def backward(
     grad_bias: Tensor | None,
     scale: float,
     softcap: float,
+    accumulate: bool = False,
 ) -> None:
     dtype = torch.promote_types(hidden.dtype, weight.dtype)
+    total = None
+    if accumulate and dtype == torch.float16 and grad_weight is not None:  # its gain is undone at the end
+        total, grad_weight, accumulate = grad_weight, torch.empty_like(grad_weight), False
     wanted = [grad for grad in (grad_hidden, grad_weight, grad_bias) if grad is not None]
     for grad in wanted:
-        grad.zero_()
+        if not (accumulate and grad is grad_weight):
+            grad.zero_()
     gain = None
     if dtype == torch.float16 and len(hidden):
         gain = _float16_gain(tokens, grad_logp, grad_entropy, scale)
@@ -76,27 +82,27 @@ def backward(
             differentiate(logits[None], *per_row, grad, scale, softcap, columns.start, len(weight))
             del logits
             if grad_hidden is not None:
-                grad_hidden[rows].add_(_product(grad, weights))
+                _product(grad, weights, grad_hidden[rows])
             if grad_weight is not None:
-                grad_weight[columns].add_(_product(grad.T, states))
+                _product(grad.T, states, grad_weight[columns])
             if grad_bias is not None:
                 grad_bias[columns].add_(grad.sum(0, dtype=torch.float32))
             del grad
     if gain is not None:
         for grad in wanted:
             grad.div_(gain)
+    if total is not None and grad_weight is not None:
+        total += grad_weight
 
 
 def _cuts(size: int, step: int) -> list[slice]:
     return [slice(start, start + step) for start in range(0, size, step)]
 
 
-def _product(a: Tensor, b: Tensor) -> Tensor:
+def _product(a: Tensor, b: Tensor, total: Tensor | None = None) -> Tensor:
     """a @ b, summed and returned in float32."""
-    with torch.autocast(a.device.type, enabled=False):
-        if a.is_cuda and a.dtype != torch.float32:  # torch has `out_dtype` nowhere else
-            return torch.mm(a, b, out_dtype=torch.float32)
-        return torch.mm(a.float(), b.float())
+    with without_autocast(a.device):
+        return product(*((a.float(), b.float()) if a.is_cpu else (a, b)), torch.float32, total)
 
 
 def _logits(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -8,6 +8,7 @@ const USUAL = new Map([
   ["entropy", ["Entropy", "nats a token"]],
   ["kl", ["KL", "to the starting model, nats a token"]],
   ["sampler_gap", ["Sampler/learner mismatch", "nats"]],
+  ["routing_mismatch", ["Routing mismatch", "share of choices"]],
 ]);
 const TITLES = new Map([
   ...USUAL,

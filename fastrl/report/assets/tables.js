@@ -49,7 +49,7 @@ function drawSummary(onToggle) {
   const columns = [
     ["Run", toggle],
     ["Model", (run) => setting(run, "model")],
-    ["Task", (run) => setting(run, "env", "data")],
+    ["Task", (run) => setting(run, "env", "agent", "data")],
     ["Method", (run) => setting(run, "algorithm", "command")],
     ["Steps", steps],
     ["Held out", heldOut],

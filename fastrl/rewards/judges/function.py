@@ -3,22 +3,29 @@
 import copy
 import inspect
 from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
 
-from fastrl.rewards.judges.base import Give, GradualJudge, Pair, checked, name_of
-from fastrl.rewards.scoring import RewardError
-from fastrl.user_code.calling import Caller
+from fastrl.rewards.judges.base import Give, GradualJudge, Hangs, Pair, checked, name_of
+from fastrl.rewards.scoring import RewardError, checked_timeout
+from fastrl.user_code.calling import Call, Caller, Outcome, TimedOut, finished
+from fastrl.user_code.outages import retrying
 
 CONCURRENT_CALLS = 32
 
 
 class FunctionJudge(GradualJudge):
-    """`function(prompt, a, b)`, plain or async, returns the probability that `a` is better, or None."""
+    """`function(prompt, a, b)`, plain or async, returns the probability that `a` is better, or None.
 
-    def __init__(self, function: Callable[..., Any], source: str | None = None) -> None:
+    Each call has `timeout` seconds, and up to 32 async ones run at once.
+    """
+
+    def __init__(
+        self, function: Callable[..., Any], source: str | None = None, timeout: float | None = None
+    ) -> None:
         self.function, self.source = function, source or name_of(function)
-        self._caller = Caller()
+        self.timeout = checked_timeout(timeout)
+        self._caller = Caller("fastrl-judge")
+        self._hangs = Hangs(function, self.source)
         try:
             inspect.signature(function).bind("prompt", "a", "b")
         except TypeError as error:
@@ -28,40 +35,47 @@ class FunctionJudge(GradualJudge):
             ) from error
 
     def label(self, pairs: Sequence[Pair], give: Give) -> None:
-        running: dict[Future[Any], int] = {}
+        running: dict[Call, int] = {}
         failures: list[RewardError] = []
 
-        def collect(timeout: float | None) -> None:
-            for future in wait(running, timeout, FIRST_COMPLETED).done:
-                index = running.pop(future)
+        def collect(wait: bool) -> None:
+            for call in finished(running, wait):
+                index = running.pop(call)
+                outcome = call.wait() if failures else self._retried(call, pairs[index])
                 try:
-                    give(index, self._result(future, pairs[index]))
+                    give(index, self._result(outcome, pairs[index]))
                 except RewardError as error:
                     failures.append(error)
 
         try:
             for index, pair in enumerate(pairs):
-                running[self._start(pair)] = index
-                collect(0 if len(running) < CONCURRENT_CALLS else None)
+                running[call := self._start(pair)] = index
+                call.wait_unless_async()
+                collect(wait=len(running) >= CONCURRENT_CALLS)
                 if failures:
                     break
             while running:  # after a failure too: these labels are paid for
-                collect(None)
+                collect(wait=True)
         finally:
-            for future in running:
-                future.cancel()
+            for call in running:
+                call.abandon()
         if failures:
             raise failures[0]
 
-    def _start(self, pair: Pair) -> Future[Any]:
+    def _start(self, pair: Pair) -> Call:
         arguments = copy.deepcopy((pair.prompt, pair.a, pair.b))  # the function may edit them
-        future = self._caller.start(lambda: self.function(*arguments), threaded=False)
-        return future if future.exception() else self._caller.resume(future.result())
+        return self._caller.start(f"judge {self.source}", self.function, arguments, seconds=self.timeout)
 
-    def _result(self, future: Future[Any], pair: Pair) -> float | None:
-        if (error := future.exception()) is not None:
+    def _retried(self, call: Call, pair: Pair) -> Outcome:
+        return retrying(lambda: self._start(pair).wait(), call.wait())
+
+    def _result(self, outcome: Outcome, pair: Pair) -> float | None:
+        self._hangs.asked += 1
+        if self._hangs.skips(outcome, pair):
+            return None
+        if (error := outcome.error) is not None:
+            fault = str(error) if isinstance(error, TimedOut) else f"raised {type(error).__name__}: {error}"
             raise RewardError(
-                f"judge {self.source} raised {type(error).__name__}: {error}, "
-                f"on {pair.a!r:.100} against {pair.b!r:.100}"
+                f"judge {self.source} {fault}, on {pair.a!r:.100} against {pair.b!r:.100}"
             ) from error
-        return checked(self.source, future.result())
+        return checked(self.source, outcome.value)

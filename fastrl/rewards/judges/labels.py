@@ -41,11 +41,11 @@ class LabelStore:
 
     def has(self, source: str, pair: Pair) -> bool:
         """Identical answers tie, and need no label."""
-        return same(pair.a, pair.b) or (source, _identity(pair)[0]) in self._labels
+        return same(pair.a, pair.b) or (source, pair_key(pair)[0]) in self._labels
 
     def get(self, source: str, pair: Pair) -> float | None:
         """The probability that `pair.a` is better, in whichever order it was asked. Raises KeyError."""
-        key, swapped = _identity(pair)
+        key, swapped = pair_key(pair)
         return 0.5 if same(pair.a, pair.b) else _turned(self._labels[source, key], swapped)
 
     def add(self, source: str, pair: Pair, probability: float | None, left: str | None = None) -> None:
@@ -105,7 +105,7 @@ class LabelStore:
             if record["version"] != VERSION:
                 raise ValueError(f"it has version {record['version']!r}, and this fastrl reads {VERSION}")
         source = str(record["source"])
-        key, swapped = _identity(Pair(record["prompt"], record["chosen"], record["rejected"]))
+        key, swapped = pair_key(Pair(record["prompt"], record["chosen"], record["rejected"]))
         probability = checked(source, record["probability"])
         if not same(record["chosen"], record["rejected"]):
             self._labels[source, key] = _turned(probability, swapped)
@@ -124,7 +124,7 @@ class Remembering:
         new: dict[bytes, Pair] = {}
         for pair in pairs:
             if not self.store.has(self.source, pair):
-                new.setdefault(_identity(pair)[0], pair)
+                new.setdefault(pair_key(pair)[0], pair)
         if new:
             self._ask(list(new.values()))
         return [self.store.get(self.source, pair) for pair in pairs]
@@ -144,7 +144,7 @@ class Remembering:
             give(index, probability)
 
 
-def _identity(pair: Pair) -> tuple[bytes, bool]:
+def pair_key(pair: Pair) -> tuple[bytes, bool]:
     """A key that is the same for both orders, and whether this is the second of them."""
     parts = (
         as_messages(pair.prompt, "user"),

@@ -8,8 +8,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fastrl.models.architecture import why_not_native
-from fastrl.models.loading import Tokenizer, load_model, load_tokenizer, resolve_device
+from fastrl.chat import ChatFormat
+from fastrl.chat.messages import with_reasoning_inline
+from fastrl.models.families import why_not_native
+from fastrl.models.loading import Tokenizer, load_model, load_tokenizer, resolve_device, scoring_dtype
 from fastrl.models.logprobs import packed_logprobs
 from fastrl.models.packing import pack
 from fastrl.rewards.answers import Answer, as_messages, text_of, transcript
@@ -40,7 +42,7 @@ class LanguageModelJudge(GradualJudge):
         self.__name__ = "llm_judge"  # in metrics
         self.criteria, self.truncated = criteria or CRITERIA, 0
         place = resolve_device(device)
-        self.model = load_model(name_or_folder, "auto" if place.type == "cuda" else torch.float32).to(place)
+        self.model = load_model(name_or_folder, scoring_dtype(place)).to(place)
         self.tokenizer: Tokenizer = load_tokenizer(name_or_folder)
         if self.tokenizer is None:
             raise ValueError(f"judge {self.source} has no tokenizer")
@@ -72,7 +74,7 @@ class LanguageModelJudge(GradualJudge):
         return ratings
 
     def _text(self, part: Prompt | Answer) -> str:
-        messages = as_messages(part, "")
+        messages = [with_reasoning_inline(message) for message in as_messages(part, "")]
         text = text_of(messages[0]) if len(messages) == 1 else transcript(messages)
         # A space breaks up special tokens, with which an answer could end the question and reply to it.
         text = self._special.sub(lambda found: f"{found[0][0]} {found[0][1:]}", text)
@@ -103,19 +105,15 @@ class LanguageModelJudge(GradualJudge):
         return questions
 
     def _encode(self, question: str, verdicts: str) -> list[list[int]]:
-        chat = bool(self.tokenizer.chat_template)
-        text = f"{question}\nReply: "
-        if chat:
-            text = self.tokenizer.apply_chat_template(
-                as_messages(question, "user"),
-                add_generation_prompt=True,
-                tokenize=False,
-                enable_thinking=False,
-            )
+        chat, text = self._format, f"{question}\nReply: "
+        if chat.templated:
+            text = chat.before_answer(as_messages(question, "user"))
         # Whole, since a verdict may merge with the space before it.
-        return self.tokenizer(
-            [text + v for v in verdicts], add_special_tokens=not chat, verbose=False
-        ).input_ids
+        return [chat.encode(text + verdict, rendered=True) for verdict in verdicts]
+
+    @property
+    def _format(self) -> ChatFormat:
+        return ChatFormat.of(self.tokenizer, enable_thinking=False, thinking=False)
 
     @torch.no_grad()
     def _choose(self, questions: list[list[list[int]]]) -> Tensor:

@@ -51,6 +51,19 @@ inline unsigned __shfl_sync(unsigned mask, unsigned value, int source, int line 
 
 inline unsigned atomicAdd(unsigned* sum, unsigned term) { return (*sum += term) - term; }
 
+struct alignas(8) uint2 {
+  unsigned x, y;
+};
+struct alignas(16) uint4 {
+  unsigned x, y, z, w;
+};
+
+template <class Vector>
+void __stwb(Vector* to, Vector value) {
+  if (reinterpret_cast<std::uintptr_t>(to) % sizeof(Vector)) shim::fail("a vector store is misaligned");
+  memcpy(to, &value, sizeof(Vector));
+}
+
 using std::max;
 using std::min;
 inline float __uint_as_float(unsigned x) { return shim::bits<float>(x); }

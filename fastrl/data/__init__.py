@@ -1,0 +1,1 @@
+"""Files and data sets, read as problems, preference pairs or demonstrations."""

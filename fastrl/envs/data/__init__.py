@@ -1,1 +1,0 @@
-"""Where problems come from: data files and the columns in them."""

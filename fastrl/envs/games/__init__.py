@@ -1,1 +1,0 @@
-"""Multi-turn games, each with a scripted player."""

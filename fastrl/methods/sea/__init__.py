@@ -1,0 +1,1 @@
+"""SEA: online DPO as a duelling bandit, which picks the pairs that are worth a query to the judge."""

@@ -1,0 +1,1 @@
+"""Rollout workers on Ray, which run ahead of the learner."""
