@@ -75,6 +75,15 @@ template <int kTile>
 FASTRL_INLINE void load_tile(const float* from, Index stride) {
   FASTRL_AMX("tileloadd (%0,%1,4), %%tmm%c2" : : "r"(from), "r"(stride), "i"(kTile));
 }
+// The same for memory that is read once, and so should leave the first cache to the rest.
+template <int kTile>
+FASTRL_INLINE void stream_tile(const float* from, Index stride) {
+  FASTRL_AMX("tileloaddt1 (%0,%1,4), %%tmm%c2" : : "r"(from), "r"(stride), "i"(kTile));
+}
+template <int kTile>
+FASTRL_INLINE void clear_tile() {
+  FASTRL_AMX("tilezero %%tmm%c0" : : "i"(kTile));
+}
 template <int kTile>
 FASTRL_INLINE void store_tile(float* to, Index stride) {
   FASTRL_AMX("tilestored %%tmm%c2, (%0,%1,4)" : : "r"(to), "r"(stride), "i"(kTile));
@@ -90,6 +99,10 @@ inline void claim_tiles() {}
 inline void release_tiles() {}
 template <int kTile>
 void load_tile(const float*, Index) {}
+template <int kTile>
+void stream_tile(const float*, Index) {}
+template <int kTile>
+void clear_tile() {}
 template <int kTile>
 void store_tile(float*, Index) {}
 template <int kSum, int kA, int kB>

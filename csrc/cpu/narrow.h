@@ -8,6 +8,9 @@ namespace fastrl::FASTRL_ISA {
 // Activations get a scale for every so many words, because a few channels are far larger than the rest.
 constexpr Index kScaledWords = 16;
 
+// A slab of the weight is used by a whole block of rows while the next slab arrives from memory.
+constexpr Index kSlabDepth = 12 * kScaledWords;
+
 // The most words that a row of activations is narrowed to.
 constexpr Index narrowed_words(Index columns) { return round_up(columns, 4 * kScaledWords); }
 
@@ -16,7 +19,8 @@ struct NarrowFormat {
   void (*narrow)(const float* x, Index depth, float* words);
   // As multiply_panel. The depth counts words, and `scales` has one number for each column.
   void (*multiply)(Index rows, Index columns, const Product& product, const float* scales);
-  Index words_per_run;  // of a prepared row, for kScaledWords of depth
+  Index words_per_run;     // of a prepared row, for kScaledWords of depth
+  Index rows = kTileRows;  // that `multiply` takes at most
 };
 
 NarrowFormat bfloat16_format();

@@ -6,6 +6,8 @@
 
 namespace fastrl::FASTRL_ISA {
 
+constexpr Index kTileSide = 16;  // of an AMX tile, in rows and in words
+
 using TileRows = std::make_integer_sequence<int, kTileRows>;
 
 // Calls Tile::run<rows>: a tile's sums stay in registers only if their number is known when compiling.
@@ -60,6 +62,11 @@ struct MultiplyAdd {
 struct DotAdd {
   FASTRL_INLINE Vec operator()(Vec sum, Bits a, Bits b) const { return dot(sum, a, b); }
 };
+
+FASTRL_INLINE void copy_rows(Rows from, Index rows, Index columns, Rows to) {
+  for (Index r = 0; r < rows; ++r)
+    for (Index i = 0; i < columns; i += kLanes) store(to[r] + i, load(from[r] + i, columns - i), columns - i);
+}
 
 template <int kRows, int kVectors>
 FASTRL_INLINE void write_tile(const Vec (&sums)[kRows][kVectors], const Product& p, Index columns) {

@@ -9,7 +9,7 @@ import torch
 
 from fastrl.bench.case import Absent, Settings
 from fastrl.bench.machine import peer
-from fastrl.models.loading import load_model, load_tokenizer, save_model
+from fastrl.models.loading import load_model, load_tokenizer, loaded_from, save_model
 
 _SHAPE = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 SMOLLM2 = dict(zip(_SHAPE, (49152, 576, 1536, 30, 9), strict=True), num_key_value_heads=3)
@@ -38,7 +38,7 @@ def folder(settings: Settings) -> Path:
     if Path(settings.model).is_dir():
         return Path(settings.model).resolve()
     load_model(settings.model, "auto"), load_tokenizer(settings.model)  # fetches what the cache lacks
-    return Path(peer("transformers.utils").cached_file(settings.model, "config.json")).parent
+    return loaded_from(settings.model)
 
 
 def _save_random(shape: dict[str, int], path: Path) -> None:

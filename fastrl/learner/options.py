@@ -21,7 +21,7 @@ from fastrl.ops import checks as check
 
 ENGINE_OPTIONS = ("dtype", "cache_bytes", "max_batch")
 LEAST_BFLOAT16_WIDTH = 512  # in a narrower model the products are too small a part of a step
-TIMED_INSTRUCTIONS = ("AVX-512 BF16",)  # those with which training has been measured to be faster
+TIMED_INSTRUCTIONS = ("AMX", "AVX-512 BF16")  # those with which training has been measured to be faster
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -101,9 +101,10 @@ def _load_whole(name: str | os.PathLike[str], dtype: torch.dtype | str) -> Model
             ignore_mismatched_sizes=True,
         )
         if kind is not AutoModelForCausalLM:
+            folder = loaded_from(name)
             for file in multimodal.PROCESSOR_FILES:  # the hub sends only what is asked for
-                cached_file(name, file, _raise_exceptions_for_missing_entries=False)
-            multimodal.keep_rest(model, Path(str(cached_file(name, "config.json"))).parent)
+                cached_file(name, file, revision=folder.name, _raise_exceptions_for_missing_entries=False)
+            multimodal.keep_rest(model, folder)
     if mismatched := sorted(report["mismatched_keys"]):  # transformers' own error does not say which
         key, stored, expected = mismatched[0]
         raise ValueError(
@@ -114,13 +115,18 @@ def _load_whole(name: str | os.PathLike[str], dtype: torch.dtype | str) -> Model
     return multimodal.text_model(model.eval())
 
 
-def load_as_stored(name: str | os.PathLike[str]) -> Model:
-    """In half precision if the files hold nothing else, and otherwise in float32. No value changes."""
+def loaded_from(name: str | os.PathLike[str]) -> Path:
+    """The folder of a model that has just been loaded. Asked again, the hub may name another revision."""
     from transformers.utils import cached_file
 
+    return Path(str(cached_file(os.path.expanduser(name), "config.json", local_files_only=True))).parent
+
+
+def load_as_stored(name: str | os.PathLike[str]) -> Model:
+    """In half precision if the files hold nothing else, and otherwise in float32. No value changes."""
     model = load_model(name, "auto")  # "auto" follows the config, which need not match the files
     kinds = set()
-    for file in Path(str(cached_file(os.path.expanduser(name), "config.json"))).parent.glob("*.safetensors"):
+    for file in loaded_from(name).glob("*.safetensors"):
         with safe_open(file, "pt") as stored:
             kinds |= {stored.get_slice(key).get_dtype() for key in stored.keys()}  # noqa: SIM118
     exact = {torch.bfloat16: {"BF16"}, torch.float16: {"F16"}, torch.float32: kinds}.get(model.dtype) == kinds

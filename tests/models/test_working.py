@@ -189,6 +189,16 @@ def test_the_stored_precision_is_that_of_the_files_whatever_the_config_says(tmp_
     torch.testing.assert_close(load_as_stored(tmp_path).state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
+def test_the_files_are_those_that_were_loaded_though_the_hub_has_moved_on(tmp_path, monkeypatch):
+    save_model(tiny.model().to(BF16), None, tmp_path / "loaded")
+
+    def cached_file(name, file, local_files_only=False):
+        return tmp_path / ("loaded" if local_files_only else "newer") / file
+
+    monkeypatch.setattr("transformers.utils.cached_file", cached_file)
+    assert load_as_stored(tmp_path / "loaded").dtype == BF16
+
+
 def test_an_adapter_added_later_is_not_ignored():
     model = tiny.model()
     WorkingWeights(model, BF16)

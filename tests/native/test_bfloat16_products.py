@@ -8,6 +8,7 @@ import tiny
 import torch
 from learner import test_kept
 from native.test_matmul import ADDENDS, LAYOUTS, around, check, inside_nan
+from native.test_models import check_engine
 from native.test_tree_attention import check_in_bfloat16
 from oracles import assert_close
 
@@ -46,6 +47,18 @@ def test_every_layout_and_sizes_around_tiles_and_blocks(build):
     ):
         a, b = torch.randn(rows, depth).to(BF16), torch.randn(depth, columns).to(BF16)
         check(build, first(a), second(b), next(addends), draw.randint(1, 3))
+
+
+def test_a_result_does_not_depend_on_the_size_of_the_product(build):
+    a, b, whole, part = torch.randn(32, 600).to(BF16), torch.randn(600, 32).to(BF16), *torch.ones(2, 32, 32)
+    cpu.matmul(a, b, whole, whole)
+    cpu.matmul(a[:3], b[:, :5], part[:3, :5], part[:3, :5])
+    assert torch.equal(whole[:3, :5], part[:3, :5])
+
+
+def test_an_engine_with_weights_of_its_own(build):
+    model = tiny.model(intermediate_size=835, num_hidden_layers=1)  # several slabs, and a ragged last tile
+    check_engine(model, "bfloat16", tiny.prompts(37), n=2, max_tokens=2)
 
 
 def test_the_gradients_of_attention(build):

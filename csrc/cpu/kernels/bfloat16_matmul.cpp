@@ -6,8 +6,7 @@
 namespace fastrl::FASTRL_ISA {
 namespace {
 
-constexpr Index kStagedRows = 32;  // of A at a time
-constexpr Index kSide = 16;        // of an AMX tile
+constexpr Index kSquare = 2 * kTileSide;
 
 FASTRL_INLINE Bits halves(const BFloat16* from, Index count) {
   return count >= kLanes ? widen(load_bytes<Halves>(from)) : (Bits)load(from, count) >> 16;
@@ -76,55 +75,93 @@ struct Pairs : DotAdd {
   }
 };
 
-// Two by two tiles of sums, which leaves two tiles for each side.
-struct ByTiles {
-  static constexpr Index kWidth = 2 * kSide;
-
-  static void multiply(Index rows, Index columns, const Product& p) {
-    alignas(kCacheLine) static const float zeros[kWidth] = {};
-    alignas(kCacheLine) float ragged[kWidth * kWidth];
-    const bool whole = rows == kWidth && columns == kWidth;
-    const Rows start = whole && p.addend.data ? p.addend : Rows{const_cast<float*>(zeros), 0};
-    const Rows c = whole ? p.c : Rows{ragged, kWidth};
-    load_tile<0>(start[0], start.stride), load_tile<1>(start[0] + kSide, start.stride);
-    load_tile<2>(start[kSide], start.stride), load_tile<3>(start[kSide] + kSide, start.stride);
-    for (Index k = 0; k < p.depth; k += kSide) {
-      load_tile<4>(p.a.from(0, k).data, p.a.row_stride), load_tile<6>(p.b[k], kWidth);
-      multiply_tiles<0, 4, 6>();
-      load_tile<7>(p.b[k] + kSide, kWidth);
-      multiply_tiles<1, 4, 7>();
-      load_tile<5>(p.a.from(kSide, k).data, p.a.row_stride);
-      multiply_tiles<2, 5, 6>(), multiply_tiles<3, 5, 7>();
-    }
-    store_tile<0>(c[0], c.stride), store_tile<1>(c[0] + kSide, c.stride);
-    store_tile<2>(c[kSide], c.stride), store_tile<3>(c[kSide] + kSide, c.stride);
-    for (Index r = 0; r < rows && !whole; ++r)
-      for (Index i = 0; i < columns; ++i) p.c[r][i] = c[r][i] + (p.addend.data ? p.addend[r][i] : 0.0f);
+// Asks for the cache lines of a matrix in the order of memory, spread over a number of steps.
+class Fetcher {
+ public:
+  Fetcher(View m, Index steps) {
+    if (m.stride[1] != 1) m = transposed(m);
+    const Index element = m.dtype == DType::kFloat32 ? 4 : 2;
+    data_ = m.data, stride_ = m.stride[0] * element, length_ = m.size[1] * element;
+    rows_ = m.data && length_ && m.stride[1] == 1 ? m.size[0] : 0;
+    lines_ = ceil_div(rows_ * ceil_div(length_, kCacheLine), max<Index>(1, steps));
   }
+
+  FASTRL_INLINE void step() {
+    for (Index line = 0; line < lines_ && row_ < rows_; ++line) {
+      prefetch(data_, row_ * stride_ + at_);
+      if ((at_ += kCacheLine) >= length_) at_ = 0, ++row_;
+    }
+  }
+
+ private:
+  const void* data_;
+  Index stride_, length_, rows_, lines_, row_ = 0, at_ = 0;
 };
 
+// Two by two tiles of sums, which leaves two tiles for each side. `meanwhile` runs at each step of depth.
+template <class Work>
+FASTRL_INLINE void multiply_square(Index rows, Index columns, const Product& p, Work meanwhile) {
+  alignas(kCacheLine) float ragged[kSquare * kSquare];
+  const bool whole = rows == kSquare && columns == kSquare;
+  const Rows c = whole ? p.c : Rows{ragged, kSquare}, start = whole ? p.addend : c;
+  if (p.addend.data) {
+    // At an edge too the sums start from the addend, so that they round as they would anywhere else.
+    if (!whole) copy_rows(p.addend, rows, columns, c);
+    load_tile<0>(start[0], start.stride), load_tile<1>(start[0] + kTileSide, start.stride);
+    load_tile<2>(start[kTileSide], start.stride), load_tile<3>(start[kTileSide] + kTileSide, start.stride);
+  } else {
+    clear_tile<0>(), clear_tile<1>(), clear_tile<2>(), clear_tile<3>();
+  }
+  for (Index k = 0; k < p.depth; k += kTileSide) {
+    load_tile<4>(p.a.from(0, k).data, p.a.row_stride), stream_tile<6>(p.b[k], kSquare);
+    multiply_tiles<0, 4, 6>();
+    stream_tile<7>(p.b[k] + kTileSide, kSquare);
+    multiply_tiles<1, 4, 7>();
+    load_tile<5>(p.a.from(kTileSide, k).data, p.a.row_stride);
+    multiply_tiles<2, 5, 6>(), multiply_tiles<3, 5, 7>();
+    meanwhile();
+  }
+  store_tile<0>(c[0], c.stride), store_tile<1>(c[0] + kTileSide, c.stride);
+  store_tile<2>(c[kTileSide], c.stride), store_tile<3>(c[kTileSide] + kTileSide, c.stride);
+  if (!whole) copy_rows(c, rows, columns, p.c);
+}
+
+// Up to kSquare rows of A as tiles read them: where they lie if that will do, and otherwise in `staged`.
+Rows strip_of(const View& a, Index words, bool reused, Rows staged) {
+  const Index rows = a.size[0];
+  const bool whole = a.dtype == DType::kBFloat16 && rows == kSquare && a.size[1] == 2 * words;
+  const bool aligned = (reinterpret_cast<std::uintptr_t>(a.data) | a.stride[0] * 2) % kCacheLine == 0;
+  // Rows that lie a multiple of 512 bytes apart would evict one another before they are read again.
+  if (whole && aligned && a.stride[1] == 1 && (!reused || a.stride[0] % 256))
+    return {a.floats(), a.stride[0] / 2};
+  if (a.stride[0] == 1 && a.stride[1] != 1) {
+    words_across<kSquare>(transposed(a), words, staged[kSquare], nullptr);
+    transpose({staged[kSquare], kSquare}, words, rows, words, staged);
+  } else {
+    words_along(a, words, staged);
+  }
+  fill_zero(staged[rows], (kSquare - rows) * staged.stride * 4);
+  return staged;
+}
+
 void multiply_by_tiles(const View& a, const View& b, Rows addend, Rows c, float* scratch) {
-  constexpr Index kWidth = ByTiles::kWidth;
-  const Index rows = a.size[0], columns = b.size[1], words = round_up(ceil_div(a.size[1], 2), kSide);
-  const Rows strip{scratch + kBlockWords, spread(words)};
-  float *panels = scratch, *turned = strip[kStagedRows];
-  words_across<kWidth>(b, words, panels, turned);
-  for (Index row = 0; row < rows; row += kStagedRows) {
-    const Index height = min(kStagedRows, rows - row);
-    if (a.stride[0] == 1 && a.stride[1] != 1) {
-      words_across<kStagedRows>(transposed(row_range(a, row, height)), words, turned, nullptr);
-      transpose({turned, kStagedRows}, words, height, words, strip);
-    } else {
-      words_along(row_range(a, row, height), words, strip);
-    }
-    fill_zero(strip[height], (kStagedRows - height) * strip.stride * 4);
-    for (Index first = 0; first < columns; first += kWidth)
-      ByTiles::multiply(height, min(kWidth, columns - first),
-                        {words,
-                         {strip.data, strip.stride, 1},
-                         {panels + first * words, kWidth},
-                         addend.from(row, first),
-                         c.from(row, first)});
+  const Index rows = a.size[0], columns = b.size[1], words = round_up(ceil_div(a.size[1], 2), kTileSide);
+  const Index steps = ceil_div(columns, kSquare) * words / kTileSide;
+  const Rows staged{scratch + kBlockWords, spread(words)};
+  words_across<kSquare>(b, words, scratch, staged[kSquare]);
+  for (Index row = 0; row < rows; row += kSquare) {
+    const Index height = min(kSquare, rows - row), next = row + height, more = min(kSquare, rows - next);
+    const Rows strip = strip_of(row_range(a, row, height), words, columns > 3 * kSquare, staged);
+    Fetcher next_a(row_range(a, more ? next : 0, more), steps),
+        next_c(as_matrix(c.from(more ? next : 0, 0), more, columns), steps);
+    for (Index first = 0; first < columns; first += kSquare)
+      multiply_square(height, min(kSquare, columns - first),
+                      {words,
+                       {strip.data, strip.stride, 1},
+                       {scratch + first * words, kSquare},
+                       addend.from(row, first),
+                       c.from(row, first)},
+                      [&] { next_a.step(), next_c.step(); });
   }
 }
 

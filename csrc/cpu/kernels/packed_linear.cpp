@@ -6,9 +6,6 @@
 namespace fastrl::FASTRL_ISA {
 namespace {
 
-// A slab of the weight is used by a whole block of rows while the next slab arrives from memory.
-constexpr Index kSlabDepth = 12 * kScaledWords;
-
 float* panel_of(In panels, Index matrix, Index panel) {
   return panels.floats() + (matrix * panels.size[1] + panel) * panels.size[2] * kPanelWidth;
 }
@@ -33,7 +30,7 @@ void project_panel(const PackedLinear& linear, const NarrowFormat& format, Group
                    Rows y, Index outputs, bool add) {
   const Index depth = linear.panels.size[2], first = group.first, count = group.rows;
   const Index column = index * kPanelWidth, width = min<Index>(kPanelWidth, outputs - column);
-  const Index strips = ceil_div(count, kTileRows), step = ceil_div(kPanelWidth * 4, strips);
+  const Index strips = ceil_div(count, format.rows), step = ceil_div(kPanelWidth * 4, strips);
   float* panel = panel_of(linear.panels, group.matrix, index);
   const float* scales =
       linear.scales ? linear.scales.floats() + group.matrix * linear.scales.size[1] + column : nullptr;

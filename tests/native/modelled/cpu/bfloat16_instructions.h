@@ -39,6 +39,14 @@ void load_tile(const float* from, Index stride) {
   for (int row = 0; row < 16; ++row) __builtin_memcpy(tile(kTile)[row], from + row * stride, 64);
 }
 template <int kTile>
+void stream_tile(const float* from, Index stride) {
+  load_tile<kTile>(from, stride);
+}
+template <int kTile>
+void clear_tile() {
+  __builtin_memset(tile(kTile), 0, sizeof tiles.words[0]);
+}
+template <int kTile>
 void store_tile(float* to, Index stride) {
   for (int row = 0; row < 16; ++row) __builtin_memcpy(to + row * stride, tile(kTile)[row], 64);
 }
