@@ -77,6 +77,11 @@ def assert_same_run(read, one, other, tolerance=0.0):
     assert read(f"{one}/summary.json")["after"] == read(f"{other}/summary.json")["after"]
 
 
+@pytest.mark.usefixtures("_cluster")
+def test_workers_have_the_priority_of_the_learner():
+    assert ray.get(ray.remote(lambda: os.nice(0)).remote()) == os.nice(0)
+
+
 @pytest.mark.usefixtures("_reused_workers")
 def test_a_killed_worker_is_replaced_and_no_staleness_is_the_ordinary_loop(train, read, spare_workers):
     spare_workers.clear()  # a replacement is made from the blueprint that the first had

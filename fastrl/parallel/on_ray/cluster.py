@@ -52,6 +52,8 @@ def _start(ray: Any, cpus: int, gpus: list[str], options: dict[str, Any]) -> Non
         "RAY_USAGE_STATS_ENABLED": "0",
         ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",
         "CUDA_VISIBLE_DEVICES": ",".join(gpus),
+        # At Ray's default of 15, anything else on the machine starves the workers that the learner waits for.
+        "RAY_worker_niceness": os.environ.get("RAY_worker_niceness", "0"),  # noqa: SIM112
     }
     with (
         mock.patch.dict(os.environ, variables),
