@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bench import families, plots, steps
-from bench.targets import ENGINES, TARGETS, TRL, Verdict
+from bench.targets import ENGINES, TARGETS, TRL
 from fastrl.bench import report, results
 from fastrl.bench.results import Result
 
@@ -32,7 +32,7 @@ TRAINING = [
     Row("The standard step in bfloat16", "bfloat16"),
     Row("The same", "bfloat16", RELEASE),
     Row("The standard step in float32", "training-standard"),
-    Row("The standard step in float32", "standard", RELEASE),
+    Row("The same", "standard", RELEASE),
     Row("The same with `--kept-gib 0`", "standard", RELEASE, steps.NOTHING_KEPT),
     Row("LoRA on Granite 3.1 1B, a mixture of experts†", "lora-granite"),
     Row("LoRA on Qwen3.5-0.8B's shape†", "lora-qwen3.5"),
@@ -56,21 +56,21 @@ GENERATION = [
 
 
 def gather(paths: list[Path]) -> Result:
-    """The cases of several CPUs' files, each with its machine. Of a case in several, the newest counts."""
+    """All `runs` of several CPUs' files, each with its machine, and as `cases` the newest run of each."""
     files = [results.read(path) for path in paths]
     found = [(name, r | {"machine": file["machine"]}) for file in files for name, r in file["cases"].items()]
-    return {"cases": dict(sorted(found, key=lambda case: case[1]["date"]))}
+    return {"runs": found, "cases": dict(sorted(found, key=lambda case: case[1]["date"]))}
 
 
 def letters(saved: Result) -> dict[str, str]:
     """A letter for each machine, which the tables use."""
-    lines = sorted({report.machine_line(result["machine"]) for result in saved["cases"].values()})
+    lines = sorted({report.machine_line(result["machine"]) for _, result in saved["runs"]})
     return dict(zip(lines, string.ascii_uppercase, strict=False))
 
 
 def setting(saved: Result) -> str:
     seen: dict[str, set[str]] = {}
-    for result in saved["cases"].values():
+    for _, result in saved["runs"]:
         for name, version in result.get("versions", {}).items():
             seen.setdefault(name, set()).add(version)
     seen.pop("fastrl", None)
@@ -79,36 +79,49 @@ def setting(saved: Result) -> str:
     return f"{machines}- Versions: {versions}."
 
 
+def runs_of(saved: Result, case: str) -> list[tuple[str, Result]]:
+    """Each with its machine's letter."""
+    cpus = letters(saved)
+    found = [(cpus[report.machine_line(r["machine"])], r) for name, r in saved["runs"] if name == case]
+    return sorted(found, key=lambda run: run[0])
+
+
+def figures(result: Result, row: Row) -> list[str] | None:
+    """The subject beside the fastest of the rivals that agreed with it."""
+    entries = {name: entry for name, entry in result["contenders"].items() if entry["status"] == "ok"}
+    peers = [name for name in entries if name.partition(",")[0] in row.rivals]
+    if row.subject not in entries or not peers:
+        return None
+    peer = min(peers, key=lambda name: entries[name]["seconds"])
+    ours, theirs = entries[row.subject], entries[peer]
+    memory = " / ".join(report.size(x["peak_bytes"]) for x in (ours, theirs) if "peak_bytes" in x)
+    share = ours.get("share_of_limit") if row.subject == "fastrl" else None
+    ratio = f"**{report.figure(theirs['seconds'] / ours['seconds'])}x** {peer}"
+    return [report.duration(ours["seconds"]), ratio, memory, f"{share:.0%}" if share else ""]
+
+
 def comparison(saved: Result, rows: Sequence[Row]) -> str:
-    """Each job that has been run, beside the fastest of the rivals that agreed with it."""
+    """Each job on every CPU that has run it."""
     lines = []
-    for label, case, rivals, subject in rows:
-        result = saved["cases"].get(case, {"contenders": {}})
-        entries = {name: entry for name, entry in result["contenders"].items() if entry["status"] == "ok"}
-        peers = [name for name in entries if name.partition(",")[0] in rivals]
-        if subject in entries and peers:
-            peer = min(peers, key=lambda name: entries[name]["seconds"])
-            ours, theirs = entries[subject], entries[peer]
-            memory = " / ".join(report.size(x["peak_bytes"]) for x in (ours, theirs) if "peak_bytes" in x)
-            share = ours.get("share_of_limit") if subject == "fastrl" else None
-            ratio = f"**{report.figure(theirs['seconds'] / ours['seconds'])}x** {peer}"
-            cpu = letters(saved)[report.machine_line(result["machine"])]
-            figures = [report.duration(ours["seconds"]), ratio, memory, f"{share:.0%}" if share else ""]
-            lines.append([label, cpu, *figures])
+    for row in rows:
+        found = [[cpu, *shown] for cpu, result in runs_of(saved, row.case) if (shown := figures(result, row))]
+        lines += [["" if index else row.label, *line] for index, line in enumerate(found)]
     header = ("job", "CPU", "fastrl", "speed", "peak memory, ours / theirs", "of the limit")
     return report.table(header, lines)
 
 
 def missed(saved: Result) -> str:
-    """The targets that were not met, and those that were not tried."""
+    """The targets that were missed on any CPU, and those that were not tried."""
     rows, met = [], 0
     for target in [*steps.TARGETS, *families.TARGETS, *TARGETS]:
-        result = saved["cases"].get(target.case)
-        verdict = target.judge(result) if result else Verdict(False, "not run")
-        met += verdict.met
-        if not verdict.met:
-            rows.append([f"`{target.case}`", str(target), verdict.text])
-    return f"{met} targets are met, and these are not:\n\n" + report.table(
+        verdicts = {cpu: target.judge(result) for cpu, result in runs_of(saved, target.case)}
+        measured = {cpu: verdict for cpu, verdict in verdicts.items() if verdict.measured} or verdicts
+        if measured and all(verdict.met for verdict in measured.values()):
+            met += 1
+        else:
+            text = "; ".join(f"{cpu}: {verdict.text}" for cpu, verdict in measured.items())
+            rows.append([f"`{target.case}`", str(target), text or "not run"])
+    return f"{met} targets are met wherever they were measured, and these are not:\n\n" + report.table(
         ("case", "target", "measured"), rows
     )
 

@@ -6,10 +6,16 @@ from typing import NamedTuple
 from fastrl.bench.results import Result
 from fastrl.bench.suite import RECIPES
 
+NO_FIGURE = "no figure for"
+
 
 class Verdict(NamedTuple):
     met: bool
     text: str
+
+    @property
+    def measured(self) -> bool:
+        return not self.text.startswith(NO_FIGURE)
 
 
 @dataclass(frozen=True)
@@ -41,7 +47,7 @@ class Target:
         subjects = self._figures(result, (self.subject,))
         rivals = self._figures(result, self.rivals)
         if not (subjects and rivals):
-            return Verdict(False, f"no figure for {' or '.join(self.rivals) if subjects else self.subject}")
+            return Verdict(False, f"{NO_FIGURE} {' or '.join(self.rivals) if subjects else self.subject}")
         ours, (theirs, name) = min(subjects)[0], min(rivals)
         met = theirs >= self.ratio * ours
         if self.figure == "peak_bytes":
