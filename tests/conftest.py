@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 import random
@@ -23,26 +24,28 @@ if importlib.util.find_spec("hypothesis"):  # a bare GPU machine has none
     settings.load_profile("quick")
 
 CPU_LEVELS = ["baseline", "avx2", "avx512"]
-INTERPRETED_CASES = 6
+EMULATED_CASES = 6
 
 
 def pytest_collection_modifyitems(config, items):
-    """Triton's interpreter is slow, so it gets a fixed sample of each grid of numbers."""
+    """Emulated GPU kernels are slow, so they get a fixed sample of each grid of numbers."""
     if torch.cuda.is_available() or os.environ.get("FASTRL_WHOLE_GRIDS"):
         return
     grids = defaultdict(list)
     for item in items:
         values = getattr(getattr(item, "callspec", None), "params", {})
-        if values.get("target") == "triton":  # a string names a kernel or an option, and each of those stays
+        if values.get("target") in ("triton", "cuda"):  # a string names a kernel or an option, and each stays
             names = [value for value in values.values() if isinstance(value, str)]
             grids[item.path, item.originalname, *names].append(item)
     dropped = {
-        item
-        for grid in grids.values()
-        for item in random.Random(0).sample(grid, len(grid))[INTERPRETED_CASES:]
+        item for grid in grids.values() for item in random.Random(0).sample(grid, len(grid))[EMULATED_CASES:]
     }
     config.hook.pytest_deselected(items=[*dropped])
     items[:] = [item for item in items if item not in dropped]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every collection, such as the one that ends a TRL run, walks all modules and tests
 
 
 class Target(NamedTuple):

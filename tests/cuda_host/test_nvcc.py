@@ -16,6 +16,7 @@ pytest.importorskip("pybind11")
 TOOLKIT = os.environ.get("CUDA_HOME", os.devnull)
 NVCC = shutil.which("nvcc", path=f"{TOOLKIT}/bin") or shutil.which("nvcc")
 needs_nvcc = pytest.mark.skipif(NVCC is None, reason="nvcc is neither in CUDA_HOME/bin nor on PATH")
+ARCHS = ["sm_80", "sm_89", "sm_90", "sm_100"] if os.getenv("FASTRL_WHOLE_GRIDS") else ["sm_90"]
 
 # setup.py as it is, less the CPU module.
 BUILD = """
@@ -45,20 +46,22 @@ def build(folder, **variables):
 
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
-    done, module = build(tmp_path_factory.mktemp("nvcc"), NVCC_APPEND_FLAGS="-Xptxas=-v")
+    known = subprocess.run([NVCC, "--list-gpu-code"], capture_output=True, text=True).stdout.split()
+    archs = [arch for arch in ARCHS if arch in known]
+    variables = {"NVCC_APPEND_FLAGS": "-Xptxas=-v", "FASTRL_CUDA_ARCHS": " ".join(archs)}
+    done, module = build(tmp_path_factory.mktemp("nvcc"), **variables)
     assert module, done.stdout
-    return done.stdout, module
+    return done.stdout, module, archs
 
 
 @needs_nvcc
-def test_no_kernel_spills_on_any_architecture(built):
-    known = subprocess.run([NVCC, "--list-gpu-code"], capture_output=True, text=True).stdout.split()
+def test_no_kernel_spills(built):
     reports = re.findall(r"entry function '(\w+)' for '(\w+)'\n.*\n\s*(.*)", built[0])
     kernels = [
         name for x in KERNELS for name in re.findall(r"__global__.*?(\w+_kernel)\(", x.read_text(), re.S)
     ]
     assert len(kernels) >= len(KERNELS)
-    for arch in {"sm_80", "sm_89", "sm_90", "sm_100"}.intersection(known):
+    for arch in built[2]:
         for kernel in kernels:
             assert any(kernel in name and arch == where for name, where, _ in reports), (kernel, arch)
     clean = "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"

@@ -66,6 +66,20 @@ def draw(target, logits, draws, seed=0, **settings):
     return call(target, ops.sample, logits.expand(draws, -1), seed=seed, **settings)[0]
 
 
+def assert_quantiles(tokens, probabilities, seed=0):
+    """Among many tokens rounding may pick a neighbour of the reference's, but none further off."""
+    assert probabilities[tokens].all(), "drew a token that the filters remove"
+    upper = probabilities.cumsum(0)[tokens]
+    numbers = uniform(torch.full(tokens.shape, seed), torch.arange(len(tokens)))
+    assert ((upper - probabilities[tokens] - 3e-5 <= numbers) & (numbers <= upper + 3e-5)).all()
+
+
+def check_draws(target, logits, draws, **settings):
+    """An emulated kernel is too slow for statistics, so each of a few draws is checked exactly."""
+    check, draws = (assert_quantiles, 6) if target.emulated else (assert_drawn_from, draws)
+    check(draw(target, logits, draws, **settings), filtered_distribution(logits, **settings))
+
+
 def test_the_chi_square_check_notices_a_slightly_wrong_temperature():
     tokens, _ = ops.sample(FOUR.expand(20_000, 4), temperature=1.1, seed=0, backend="reference")
     with pytest.raises(AssertionError):
@@ -75,8 +89,7 @@ def test_the_chi_square_check_notices_a_slightly_wrong_temperature():
 @pytest.mark.parametrize("case", CASES)
 def test_draws_follow_the_filtered_distribution(target, case):
     logits, settings = CASES[case]
-    draws = 30 if target.emulated else min(20_000, 1_500_000 // len(logits))
-    assert_drawn_from(draw(target, logits, draws, **settings), filtered_distribution(logits, **settings))
+    check_draws(target, logits, min(20_000, 1_500_000 // len(logits)), **settings)
 
 
 def test_each_row_follows_its_own_settings_and_seed(target):
@@ -91,8 +104,7 @@ def test_each_row_follows_its_own_settings_and_seed(target):
 
 def test_a_large_vocabulary_follows_the_filtered_distribution(target):
     logits, settings = noise(5003 if target.emulated else 32_003), {"top_k": 3000, "top_p": 0.9}
-    draws = 30 if target.emulated else 150 if target.name == "reference" else 2000
-    assert_drawn_from(draw(target, logits, draws, **settings), filtered_distribution(logits, **settings))
+    check_draws(target, logits, 150 if target.name == "reference" else 2000, **settings)
 
 
 @pytest.mark.parametrize(
@@ -106,13 +118,9 @@ def test_a_large_vocabulary_follows_the_filtered_distribution(target):
     ids=str,
 )
 def test_a_draw_is_the_quantile_of_its_random_number(target, vocab, dtype, spread, settings):
-    """Among so many tokens rounding may pick a neighbour of the reference's, but none further off."""
     logits, draws = noise(vocab, spread).to(dtype), 1 if target.emulated else 8
     tokens = draw(target, logits, draws, seed=5, **settings)
-    probabilities = filtered_distribution(logits, **settings)
-    assert probabilities[tokens].all()
-    upper, numbers = probabilities.cumsum(0)[tokens], uniform(torch.full((draws,), 5), torch.arange(draws))
-    assert ((upper - probabilities[tokens] - 3e-5 <= numbers) & (numbers <= upper + 3e-5)).all()
+    assert_quantiles(tokens, filtered_distribution(logits, **settings), seed=5)
 
 
 @pytest.mark.parametrize(
@@ -121,7 +129,8 @@ def test_a_draw_is_the_quantile_of_its_random_number(target, vocab, dtype, sprea
     ids=str,
 )
 def test_top_p_acts_on_what_top_k_leaves_renormalised(target, settings, expected):
-    assert set(draw(target, FOUR, 40 if target.emulated else 2000, **settings).tolist()) == expected
+    assert set(filtered_distribution(FOUR, **settings).nonzero()[:, 0].tolist()) == expected
+    check_draws(target, FOUR, 2000, **settings)
 
 
 def test_random_numbers_are_splitmix64():

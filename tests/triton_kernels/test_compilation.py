@@ -41,9 +41,10 @@ SCALAR_LOADS = {
     "delta_net._forks_kernel",
     "expert_step._gather_kernel",
 }
+TARGETS = {"sm_80": ("80", "all")} | ({"sm_90": ("90", "usual")} if os.getenv("FASTRL_WHOLE_GRIDS") else {})
 
 
-@pytest.fixture(scope="module", params=[("80", "all"), ("90", "usual")], ids=["sm_80", "sm_90"])
+@pytest.fixture(scope="module", params=TARGETS.values(), ids=TARGETS)
 def variants(request):
     path = os.pathsep.join(filter(None, [str(Path(fastrl.__file__).parents[1]), os.getenv("PYTHONPATH")]))
     done = subprocess.run(
