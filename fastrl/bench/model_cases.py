@@ -147,7 +147,7 @@ def generation_alone(settings: Settings, batch: int, length: int) -> Case:
 
 def training(settings: Settings, length: int) -> Case:
     work, weights = setup(settings, *((2, 4, length, 4) if settings.smoke else (4, 8, length, 64)))
-    least = 4 * weights.forward_flops(work, shared=True)  # sampling, forward, and twice that backward
+    least = 3 * weights.forward_flops(work, shared=True)  # one forward pass, and twice that backward
     # TRL projects every position onto the vocabulary, and does so again in backward.
     tokens = work.sequences * (work.prompt_tokens + work.new_tokens)
     theirs = weights.forward_flops(work, shared=False) + 2 * tokens * (3 * weights.body + 4 * weights.head)
