@@ -44,6 +44,8 @@ class Target:
 
     def judge(self, result: Result) -> Verdict:
         """A target that cannot be measured is not met."""
+        if (status := result["contenders"].get(self.subject, {}).get("status")) in ("failed", "disagrees"):
+            return Verdict(False, f"{self.subject} {status}")
         subjects = self._figures(result, (self.subject,))
         rivals = self._figures(result, self.rivals)
         if not (subjects and rivals):

@@ -111,3 +111,27 @@ def test_the_report_names_the_cpu_of_each_case_and_keeps_the_other_cpus_cases(sm
     assert len(table) == 3
     assert f"| {letter} " not in only
     assert float(only.split("**")[1].removesuffix("x")) == pytest.approx(ratio, rel=0.01, abs=0.01)
+
+
+@pytest.mark.usefixtures("checkout")
+@pytest.mark.parametrize(
+    ("ours", "theirs", "shown"),
+    [
+        ({"status": "ok", "seconds": 1}, {"status": "ok", "seconds": 2}, "A: 9.00x TRL; B: 2.00x TRL"),
+        ({"status": "failed"}, {"status": "ok", "seconds": 9}, "A: 9.00x TRL; B: fastrl failed"),
+        ({"status": "disagrees"}, {"status": "absent"}, "A: 9.00x TRL; B: fastrl disagrees"),
+        ({"status": "ok", "seconds": 1}, {"status": "absent"}, None),
+    ],
+)
+def test_a_target_is_met_only_if_no_cpu_misses_it(smoke, ours, theirs, shown):
+    pytest.importorskip("matplotlib")
+    from bench import report
+
+    machine = json.loads(smoke.read_text())["machine"]
+    passing = {"fastrl": {"status": "ok", "seconds": 1}, "TRL": {"status": "ok", "seconds": 9}}
+    runs = [
+        ("training-512", {"machine": machine | {"cpu": cpu}, "contenders": contenders})
+        for cpu, contenders in [("One", passing), ("Two", {"fastrl": ours, "TRL": theirs})]
+    ]
+    rows = [line for line in report.missed({"runs": runs}).splitlines() if "`training-512`" in line]
+    assert [row.split("|")[3].strip() for row in rows] == ([shown] if shown else [])

@@ -16,7 +16,11 @@ OTHER_BUILDS = {
     "sanitized-avx512": ("sanitized_driver", "avx512", {}),
     "sanitized-avx512-plain": ("sanitized_driver", "avx512", {"NO_DOT_PRODUCTS": "1"}),
 }
-MODELLED = {f"modelled-{kind}": ("sanitized_driver", "avx2", {"BFLOAT16": kind}) for kind in ("dot", "tiles")}
+MODELLED = {
+    "modelled-dot": ("sanitized_driver", "avx2", {"BFLOAT16": "dot"}),
+    "modelled-tiles": ("sanitized_driver", "avx2", {"BFLOAT16": "tiles"}),
+    "modelled-tiles-avx512": ("sanitized_driver", "avx512", {"BFLOAT16": "tiles"}),  # a Xeon's panel width
+}
 
 
 def build_or_skip(toolchain, name, temporary):

@@ -83,7 +83,9 @@ void serve_call(const Kernels& kernels) {
   const int wanted = next<int>(), count = next<int>();
   for (int i = 0; i < count; ++i) {
     const size_t bytes = next<size_t>();
-    buffers[i] = {static_cast<char*>(std::malloc(bytes)), bytes};
+    void* data;  // aligned as torch's storage is, since some kernels then read it in place
+    if (posix_memalign(&data, 64, bytes)) std::abort();
+    buffers[i] = {static_cast<char*>(data), bytes};
     receive(buffers[i].data, bytes);
   }
   alarm(kSecondsPerCall);

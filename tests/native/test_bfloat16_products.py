@@ -17,7 +17,7 @@ from fastrl.ops.backends import cpu
 BF16 = torch.bfloat16
 
 
-@pytest.fixture(params=["neon", "modelled-dot", "modelled-tiles"])
+@pytest.fixture(params=["neon", "modelled-dot", "modelled-tiles", "modelled-tiles-avx512"])
 def build(request, install):
     with install(request.param) as kernels:
         yield kernels
