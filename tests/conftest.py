@@ -48,6 +48,10 @@ def pytest_collection_finish():
     gc.freeze()  # or every collection, such as the one that ends a TRL run, walks all modules and tests
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton's bindings report leaks at exit
+
+
 class Target(NamedTuple):
     """A backend under test: pass `name` as `backend=`, with tensors on `device`."""
 

@@ -42,7 +42,7 @@ FAULTS = {
         "of_warp[warp_id()] = value;\n  __syncthreads();\n  value = lane_id() <",
         "of_warp[warp_id()] = value;\n  value = lane_id() <",
         "tests/ops/test_gae.py",
-        "Tensor-likes are not close",
+        "FAILED tests/ops/test_gae.py",  # a wrong value, where the others end the process
     ),
     "divergence": (
         "value_loss.cu",
