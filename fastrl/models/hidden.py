@@ -9,7 +9,8 @@ from torch.nn import functional
 
 from fastrl.models.blocks.work import Pass
 from fastrl.models.ends import embed
-from fastrl.models.families import describe, why_not_native
+from fastrl.models.families import describe
+from fastrl.models.families.parts import Unsupported
 from fastrl.models.kept import Recall
 from fastrl.models.layer import fused_layer
 from fastrl.models.loading import Model
@@ -26,8 +27,7 @@ from fastrl.types import PackedBatch
 
 def packed_hidden(model: Model, batch: PackedBatch, into_grad: bool = False) -> Tensor:
     """[targets, width]: what the output layer reads. Differentiable; `laid_out` sorts it by episode."""
-    if is_native(model):
-        spec = spec_of(model)
+    if spec := native_spec(model):
         return native_hidden(model, spec, batch, Routing(spec, None, replay=False), into_grad)[0]
     check.token_ids(batch.tokens, len(model.get_input_embeddings().weight))
     round_without_bias(model)
@@ -35,13 +35,14 @@ def packed_hidden(model: Model, batch: PackedBatch, into_grad: bool = False) -> 
     return take(model.base_model(**inputs).last_hidden_state.flatten(0, 1), index)
 
 
-def is_native(model: Model) -> bool:
-    return bool(WorkingWeights.of(model)) or not why_not_native(model)
-
-
-def spec_of(model: Model) -> DecoderSpec:
-    working = WorkingWeights.of(model)
-    return working.spec if working else describe(model)
+def native_spec(model: Model) -> DecoderSpec | None:
+    """Returns None for a model that runs through transformers."""
+    if working := WorkingWeights.of(model):
+        return working.spec
+    try:
+        return describe(model)
+    except Unsupported:
+        return None
 
 
 def product_dtype(model: Model) -> torch.dtype:

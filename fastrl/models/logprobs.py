@@ -8,15 +8,7 @@ from torch import Tensor
 
 from fastrl import ops
 from fastrl.models.ends import head_logprobs
-from fastrl.models.hidden import (
-    is_native,
-    laid_out,
-    native_hidden,
-    packed_hidden,
-    product_dtype,
-    spec_of,
-    take,
-)
+from fastrl.models.hidden import laid_out, native_hidden, native_spec, packed_hidden, product_dtype, take
 from fastrl.models.kept import Recall
 from fastrl.models.loading import Model
 from fastrl.models.routing import Routing
@@ -81,13 +73,13 @@ class PackedPass:
     ) -> None:
         self._recall = recall
         self._model, self._batch, self._into_grad = model, batch, into_grad
-        self._dtype, self._native = product_dtype(model), is_native(model)
+        spec = native_spec(model)
+        self._dtype, self._native = product_dtype(model), spec is not None
         self._logits: Tensor | None = None
         self._scale, self._cap = 1.0, getattr(model.config, "final_logit_softcapping", None)
         self.router_logits: list[Tensor] = []  # [tokens, experts] for each native layer that has experts
         self.routing_mismatch: Tensor | None = None  # see `Routing.mismatch`
-        if self._native:
-            spec = spec_of(model)
+        if spec:
             routing, self._scale, self._cap = (
                 Routing(spec, batch.routing, replay),
                 spec.logit_scale,

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from fastrl.models.hidden import is_native, spec_of
+from fastrl.models.hidden import native_spec
 from fastrl.models.loading import Model
 from fastrl.models.spec import Attention, DecoderSpec, Dense, LayerSpec
 from fastrl.models.trunk import shared_width
@@ -29,10 +29,10 @@ class PassMemory:
     @classmethod
     def of(cls, model: Model, dtype: torch.dtype) -> "PassMemory":
         """`dtype` is that of the products."""
-        if not is_native(model):
+        if not (spec := native_spec(model)):
             return cls(padded=True)
         layers = sum(not layer.gradient_checkpointing for layer in model.model.layers)
-        return replace(cls.of_spec(spec_of(model), dtype), layers=layers)
+        return replace(cls.of_spec(spec, dtype), layers=layers)
 
     @classmethod
     def of_spec(cls, spec: DecoderSpec, dtype: torch.dtype) -> "PassMemory":

@@ -38,7 +38,9 @@ class Reader:
     def message(self, completion: Completion, choice: int) -> Message:
         ids = completion.token_ids
         stopped = completion.finish_reason == "stop"
-        by_string = stopped and any(stop in self.text(ids) for stop in self.params.stop)
+        stops = self.params.stop if stopped else ()
+        whole = self.text(ids) if stops else ""
+        by_string = any(stop in whole for stop in stops)
         # The parser knows the template's own end of a turn, which tells it that nothing was cut off.
         by_token = stopped and (ids[-1] in self.params.stop_token_ids or not by_string)
         is_known = self.chat is not None and self.chat.writes(ids[-1])

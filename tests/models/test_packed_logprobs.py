@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from unittest.mock import Mock
 
 import pytest
 import tiny
@@ -12,6 +13,7 @@ from models.episodes import episode
 from torch.nn.utils.rnn import pad_sequence
 
 from fastrl.models import hidden, logprobs
+from fastrl.models.families.parts import Unsupported
 from fastrl.models.logprobs import packed_logprobs
 from fastrl.models.packing import pack
 from fastrl.models.pass_memory import PassMemory
@@ -142,7 +144,7 @@ def test_each_plain_head_gives_the_models_own_logits(name, monkeypatch):
     small = {"num_experts": 2, "num_local_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 8}
     capped = {"final_logit_softcapping": 2.0} if kind == "gemma3_text" else {}
     model = tiny.model(kind, **capped | (small if kind in ("mixtral", "qwen3_moe") else {}))
-    monkeypatch.setattr(hidden, "why_not_native", lambda model: "for this test")
+    monkeypatch.setattr(hidden, "describe", Mock(side_effect=Unsupported("for this test")))
     monkeypatch.delattr(logprobs, "_through_its_own_head")
     prompt, answer = tiny.prompts(5, 4)
     (logp,) = packed_logprobs(model, *pack([episode(prompt, answer)], 100), TEMPERATURE)

@@ -143,12 +143,12 @@ class TaskSequence:
             "stage_state": self.loop.state(),
             "finished": self.finished,
             "unvalidated": self._unvalidated,
-            "lengths": [stage.config.steps for stage in self.stages],
+            "lengths": self._lengths,
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        if state["lengths"] != (lengths := self.state()["lengths"]):
-            raise ValueError(f"its stages have {state['lengths']} steps, not {lengths}")
+        if state["lengths"] != self._lengths:
+            raise ValueError(f"its stages have {state['lengths']} steps, not {self._lengths}")
         self.finished, self.steps_done = state["finished"], state["steps_done"]
         self.loop.restore(state["stage_state"] | {"steps_done": state["stage_steps"]})
         self._unvalidated = state.get("unvalidated", False)
@@ -172,8 +172,12 @@ class TaskSequence:
         prompt_tokens = setup.longest_prompt(config, self.learner.tokenizer, problems)
         plan_run(config, ranks.device, memory, prompt_tokens, ranks.size, stage.algorithm)
 
+    @property
+    def _lengths(self) -> list[int]:
+        return [stage.config.steps for stage in self.stages]
+
     def _end_of(self, index: int) -> int:
-        return sum(stage.config.steps for stage in self.stages[: index + 1])
+        return sum(self._lengths[: index + 1])
 
     def _move_on(self) -> None:
         """Moves past every stage that is over. Stopped at any point, it can be called again."""
