@@ -43,8 +43,8 @@ def sampled(learner, prompt, answer, group, turns):
 
 def ranked(prompt, answer, ranking):
     """Every pair of a ranking, as dpo trains on them."""
-    start, span = tokens(prompt), [Turn(prompt, prompt + answer, None)]
-    answers = [Trajectory(start + tokens(answer), span, [], 0) for _ in range(ranking)]
+    start = tokens(prompt)
+    answers = [Trajectory.of(start, tokens(answer)) for _ in range(ranking)]
     return [*itertools.chain(*itertools.combinations(answers, 2))]
 
 

@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import shlex
 import signal
+import sys
 import traceback
 from pathlib import Path
 from typing import NamedTuple
@@ -160,6 +161,14 @@ def lines(path):
     text = path.read_text()
     assert text.endswith("\n") or not text
     return [json.loads(line) for line in text.splitlines()]
+
+
+def connect(rank, file):
+    """Makes this process one of two ranks, which meet through `file`."""
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2")
+    if sys.platform == "linux":
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.distributed.init_process_group("gloo", f"file://{file}", rank=rank, world_size=2)
 
 
 def alike(metrics, tolerance):

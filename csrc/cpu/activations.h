@@ -23,18 +23,13 @@ struct Activations : Rows {
   }
 };
 
-template <int kFirst>
-struct Alternate {
-  static constexpr int from(int i) { return 2 * i + kFirst; }
-};
-
 inline void activate_row(const Activation& how, const float* gate_up, Index size, float* y) {
   for (Index i = 0; i < size; i += kLanes) {
     Vec gate, up;
     if (how.interleaved) {
       const Index left = 2 * (size - i);
       const Vec a = load(gate_up + 2 * i, left), b = load(gate_up + 2 * i + kLanes, left - kLanes);
-      gate = shuffle<Alternate<0>>(a, b, Lanes{}), up = shuffle<Alternate<1>>(a, b, Lanes{});
+      gate = shuffle<EverySecond<0>>(a, b, Lanes{}), up = shuffle<EverySecond<1>>(a, b, Lanes{});
     } else {
       gate = load(gate_up + i, size - i), up = load(gate_up + size + i, size - i);
     }

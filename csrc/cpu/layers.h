@@ -1,4 +1,4 @@
-// A decoder's element-wise steps on one token, shared by the engine and the training pass.
+// The engine's element-wise steps on one token.
 #pragma once
 
 #include "cpu/memory.h"
@@ -17,18 +17,11 @@ inline void rms_norm_row(const float* x, const float* weight, Index size, float 
     store(y + i, load(x + i, size - i) * scale * load(weight + i, size - i), size - i);
 }
 
-inline void swiglu_row(const float* gate_up, Index size, float* y) {
-  for (Index i = 0; i < size; i += kLanes) {
-    const Vec gate = load(gate_up + i, size - i);
-    store(y + i, gate * sigmoid(gate) * load(gate_up + size + i, size - i), size - i);
-  }
-}
-
-// `rotation` holds the cosines, then the sines; direction -1 turns back.
-inline void rope_head(const float* x, const float* rotation, Index size, float direction, float* y) {
+// `rotation` holds the cosines, then the sines.
+inline void rope_head(const float* x, const float* rotation, Index size, float* y) {
   const Index half = size / 2;
   for (Index i = 0; i < half; i += kLanes) {
-    const Vec cos = load(rotation + i, half - i), sin = direction * load(rotation + half + i, half - i);
+    const Vec cos = load(rotation + i, half - i), sin = load(rotation + half + i, half - i);
     const Vec low = load(x + i, half - i), high = load(x + half + i, half - i);
     store(y + i, low * cos - high * sin, half - i);
     store(y + half + i, high * cos + low * sin, half - i);

@@ -98,6 +98,10 @@ template <int Half>
 struct Zipped {
   static constexpr int from(int i) { return Half * kLanes / 2 + i / 2 + i % 2 * kLanes; }
 };
+template <int kFirst>
+struct EverySecond {
+  static constexpr int from(int i) { return 2 * i + kFirst; }
+};
 struct First {
   static constexpr int from(int) { return 0; }
 };

@@ -8,6 +8,7 @@ from typing import Any
 from fastrl.chat import ChatFormat, Transcript
 from fastrl.chat.format import PLAIN_TEMPLATE
 from fastrl.data.examples import Example, Examples
+from fastrl.data.messages import is_learnt
 from fastrl.models.loading import Tokenizer
 from fastrl.rewards.answers import Answer, as_messages
 from fastrl.rewards.reward_model import cut_left, scored_ids
@@ -65,7 +66,7 @@ class PolicyTokens:
         )
         assert isinstance(chat, list)
         for index in range(len(chat) - len(answer), len(chat)):
-            if chat[index]["role"] == "assistant" and chat[index].get("weight", 1):
+            if is_learnt(chat[index]):
                 transcript.recite(chat[:index], chat[index], tools)
         if not transcript.turns:
             raise ValueError("an answer has no turn of the assistant to learn from")

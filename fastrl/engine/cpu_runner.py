@@ -12,6 +12,7 @@ from fastrl.engine import draws
 from fastrl.engine.cache import WINDOW_PAGES, Layout, Sizes
 from fastrl.engine.cpu_weights import CPU, allocate, make_places, native_fields, shared_fields
 from fastrl.engine.keeping import Keeper
+from fastrl.engine.pages import round_up
 from fastrl.engine.plan import Plan
 from fastrl.engine.requests import Reading
 from fastrl.engine.routing import Routing, routing_shape
@@ -24,10 +25,6 @@ from fastrl.ops import backends
 from fastrl.reference.paged import PAGE_SIZE
 
 _ARRAYS = ("tokens", "positions", "sequences", "draw_rows", "settings", "seeds", "counters")
-
-
-def _round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
 
 
 class CpuRunner:
@@ -58,11 +55,11 @@ class CpuRunner:
         self.release()
 
     def _page_bytes(self, mixer: Attention) -> int:
-        return 4 * mixer.kv_heads * 2 * PAGE_SIZE * _round_up(mixer.head_size, self.kernels.lanes)
+        return 4 * mixer.kv_heads * 2 * PAGE_SIZE * round_up(mixer.head_size, self.kernels.lanes)
 
     def _state_bytes(self, net: DeltaNet) -> int:
-        matrices = net.value_heads * net.key_size * _round_up(net.value_size, 2 * self.kernels.lanes)
-        return 4 * _round_up(matrices + (net.conv_width - 1) * net.channels, 16)
+        matrices = net.value_heads * net.key_size * round_up(net.value_size, 2 * self.kernels.lanes)
+        return 4 * round_up(matrices + (net.conv_width - 1) * net.channels, 16)
 
     @staticmethod
     def default_budget() -> int:
@@ -176,5 +173,5 @@ class CpuRunner:
         """Kept between steps, since fresh pages are slow. The padding spreads rows over the cache's sets."""
         vocab = self.spec.vocab
         if self.logits is None or len(self.logits) < rows:
-            self.logits = allocate(self.cpu, rows, _round_up(vocab, 32) + 16)
+            self.logits = allocate(self.cpu, rows, round_up(vocab, 32) + 16)
         return self.logits[:rows, :vocab]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fastrl.engine.pages import round_up
 from fastrl.engine.weights import MATRICES, Place, Plain, Role, Shapes
 from fastrl.models.working import Projection
 
@@ -65,7 +66,7 @@ def make_places(shapes: Shapes, dtype: torch.dtype, cpu: Any) -> tuple[dict[Role
         for role, shape in shapes.items()
         if role[1] in MATRICES
     }
-    sizes = [-(-math.prod(place.words) // _CACHE_LINE) * _CACHE_LINE for place in packed.values()]
+    sizes = [round_up(math.prod(place.words), _CACHE_LINE) for place in packed.values()]
     memory = allocate(cpu, sum(sizes))
     for place, part in zip(packed.values(), memory.split(sizes), strict=True):
         place.lie_in(part)

@@ -329,10 +329,7 @@ class Engine:
     def forget(self) -> None:
         """Says that the weights have changed: drops what the old ones cached, and counts `version` up."""
         with self._changing():
-            if isinstance(self._core, NativeCore):
-                self._core.forget()
-            else:
-                self._core.reset()
+            self._core.forget()
             self.version += 1
 
     def suspend(self, resume: Callable[[], None]) -> list[Tensor]:

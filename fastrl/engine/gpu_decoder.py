@@ -87,13 +87,13 @@ class GpuDecoder:
             else:
                 self._recur(mixer, index, cache, shape, qkv, mixed)
             _project(mixed, layer.output, delta)
-            self._finish_branch(delta, getattr(layer, "attention_out_norm", None))
+            self._finish_branch(delta, layer.attention_out_norm)
             add_norm(stream, delta, layer.mlp_norm, stream, normed, spec.eps)
             if isinstance(block, Experts):
                 self._mix_experts(block, layer, normed, next(records), delta)
             else:
                 self._dense(block.inner, block.activation, layer, normed, delta)
-            self._finish_branch(delta, getattr(layer, "mlp_out_norm", None))
+            self._finish_branch(delta, layer.mlp_out_norm)
         add_norm(stream, delta, weights.final_norm, stream, normed, spec.eps)
         self._draw(normed, shape)
 
@@ -129,7 +129,7 @@ class GpuDecoder:
         rows = (sequences[first], step["decode_positions"][first], step["shared_pages"][first])
         groups, scoring = (
             step["groups"][: shape.draws // 2],
-            (mixer.window, mixer.scale, getattr(layer, "sinks", None)),
+            (mixer.window, mixer.scale, layer.sinks),
         )
         self.kernels["paged_attention"].paged_attention(q[first], *paged, *rows, groups, out[first], *scoring)
         if shape.tiles:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fastrl.engine.cache import Sizes
+from fastrl.engine.pages import round_up
 from fastrl.engine.plan import Plan
 from fastrl.engine.step import Step
 from fastrl.reference.paged import MAX_GROUP_ROWS, MAX_TILE_ROWS, PAGE_SIZE
@@ -30,16 +31,12 @@ class Shape(NamedTuple):
         """Padding a product is nearly free while it is bound by the weights, and a graph is not."""
         if not prefill:
             padded = max(
-                8, _round_up(rows, 1 << (rows - 1).bit_length() if rows <= 32 else max(32, _spacing(rows, 4)))
+                8, round_up(rows, 1 << (rows - 1).bit_length() if rows <= 32 else max(32, _spacing(rows, 4)))
             )
             return cls(padded, padded, 0)
-        draws = max(64, _round_up(draws, _spacing(draws, 1)))
-        rows = max(draws, _round_up(rows, max(128, _spacing(rows, 4))))
+        draws = max(64, round_up(draws, _spacing(draws, 1)))
+        rows = max(draws, round_up(rows, max(128, _spacing(rows, 4))))
         return cls(rows, draws, rows // MAX_TILE_ROWS + draws + 1)
-
-
-def _round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
 
 
 def _spacing(size: int, steps: int) -> int:
@@ -67,7 +64,7 @@ class StepBuffer:
             "pages": (((draws + 1) * (1 + sliding) + 1) * width,),  # last, so that only those in use are sent
         }
         counts = [torch.Size(shape).numel() for shape in shapes.values()]
-        *starts, total = itertools.accumulate((_round_up(count, 4) for count in counts), initial=0)
+        *starts, total = itertools.accumulate((round_up(count, 4) for count in counts), initial=0)
         self.words = torch.zeros(total, dtype=torch.int32, device=device, pin_memory=pinned)
         self.fields: dict[str, Tensor] = {
             name: self.words[start : start + count].view(shape)

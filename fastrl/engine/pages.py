@@ -13,6 +13,10 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_SIZE)
 
 
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
 def length_of(keys: list[Key]) -> int:
     """How many tokens these pages of one sequence hold."""
     return (len(keys) - 1) * PAGE_SIZE + len(keys[-1][1]) if keys else 0

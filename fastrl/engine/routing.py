@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from fastrl.engine.pages import pages_for
 from fastrl.engine.plan import Plan
 from fastrl.engine.requests import Sample
 from fastrl.engine.step import Step
@@ -30,5 +31,5 @@ class Routing:
         """For one that the last step drew for. Its own pages may have moved on, with the step ahead."""
         step, tokens = self._step, sample.length - 1
         first = step.sequences[step.draw_rows[self._draws.index(sample)]]
-        pages = step.pages[first : first + -(-tokens // PAGE_SIZE)]
+        pages = step.pages[first : first + pages_for(tokens)]
         return self._pages[pages].reshape(-1, *self._pages.shape[2:])[:tokens]

@@ -174,4 +174,4 @@ class TransformersCore:
     def clear(self) -> None:
         self.waiting, self.cohorts = OrderedDict(), []
 
-    release = reset
+    release = forget = reset

@@ -169,9 +169,7 @@ class Batch:
             present |= own
         return firsts
 
-    def _of_sets(
-        self, sets: list[int], budget: int, device: torch.device, memory: PassMemory | None = None
-    ) -> MicroBatch:
+    def _of_sets(self, sets: list[int], budget: int, device: torch.device, memory: PassMemory) -> MicroBatch:
         assert self._sets is not None
         rows = [row for index in sets for row in self._sets[index]]
         (packed,) = pack(

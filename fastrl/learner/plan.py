@@ -157,12 +157,16 @@ class Planner:
                     yield from (self._plan(tokens, checkpointing, keep_cache) for tokens in choices)
 
     @property
+    def _work(self) -> Workload:
+        return self.workload or Workload()
+
+    @property
     def _longest(self) -> int:
-        work = self.workload or Workload()
+        work = self._work
         return max(1, min(work.prompt_tokens + work.max_tokens, self.footprint.sizes.context))
 
     def _plan(self, budget: int, checkpointing: bool, keep_cache: bool) -> Plan:
-        footprint, work = self.footprint, self.workload or Workload()
+        footprint, work = self.footprint, self._work
         grouped = checkpointing and footprint.sizes.native and work.group_size > 1
         tokens = max(budget, int(self._longest * (BESIDE_A_PROMPT if grouped else 1)))
         if work.prompts:
@@ -196,7 +200,7 @@ class Planner:
         What is kept decides the rounding, so the same command must keep the same amount every time. Only
         when other programs hold much of the memory does it follow what is free.
         """
-        (per_token, per_action), work = self.footprint.kept_bytes_per_token(), self.workload or Workload()
+        (per_token, per_action), work = self.footprint.kept_bytes_per_token(), self._work
         actions = work.prompts * work.group_size * work.max_tokens
         needed = (
             per_token * (work.prompts * (work.prompt_tokens + TEMPLATE_TOKENS) + actions)
@@ -210,7 +214,7 @@ class Planner:
 
     def _cache(self, room: int, keep_cache: bool) -> tuple[int, int]:
         """Returns the cache's budget, and how much of it is backed by memory."""
-        footprint, work = self.footprint, self.workload or Workload()
+        footprint, work = self.footprint, self._work
         if footprint.engine_dtype is None:
             return 0, 0
         context = footprint.sizes.context
@@ -255,7 +259,7 @@ class Planner:
             least = replace(self, footprint=narrow)
             ways = [flags if least._best() else f"{flags} and {least._enough_memory}"]
         yield from ways
-        work = self.workload or Workload()
+        work = self._work
         for shift in range(1, work.max_tokens.bit_length() - 4):
             if replace(self, workload=replace(work, max_tokens=work.max_tokens >> shift))._best():
                 yield f"at most {work.max_tokens >> shift} tokens after each prompt"

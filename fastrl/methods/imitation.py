@@ -13,13 +13,14 @@ from fastrl.models.loading import context_length
 from fastrl.rollout.collector import Collector
 from fastrl.rollout.demonstrations import Exchange, demonstrate, recited
 from fastrl.rollout.episode import MakeEnv, describe, runs_inline
-from fastrl.rollout.workers import attempt, within
+from fastrl.rollout.workers import within
 from fastrl.train import setup
 from fastrl.train.loop import Loop
 from fastrl.train.parts import Batch, Minimize, Source, State
 from fastrl.train.rollouts import ProblemOrder
 from fastrl.train.tasks import Task
 from fastrl.types import Problem, Trajectory
+from fastrl.user_code.calling import attempt
 
 NEEDED_BY = "a supervised stage"
 HOPELESS = 8  # if a batch begins with this many lost episodes, the environment is taken to be broken

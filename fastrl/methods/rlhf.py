@@ -18,7 +18,6 @@ from fastrl.config.files import read_config
 from fastrl.config.offline import OfflineSettings, RewardConfig, SftConfig
 from fastrl.config.train import TrainConfig
 from fastrl.data.demonstrations import read_demonstrations
-from fastrl.data.problems import identity
 from fastrl.demos.reviews import review_prompts, reviews
 from fastrl.learner import Learner
 from fastrl.methods.judged import Oracle, WinRate, pair_of
@@ -162,8 +161,8 @@ def _sft_config(config: TrainConfig, task: Task, run: Run) -> OfflineSettings:
         SftConfig, config, run, steps=config.sft_steps, batch_size=config.sft_episodes, **own, **rate
     )
     if config.sft_data:
-        taught = {ascii(identity(e.prompt)) for e in split(read_demonstrations(stage.data), stage)[0]}
-        if leaked := [p.source for p in task.held_out if ascii(identity(p.prompt)) in taught]:
+        taught = split(read_demonstrations(stage.data), stage)[0]
+        if leaked := tasks.leaks(task.held_out, (example.prompt for example in taught)):
             run.display.warn(f"sft_data teaches {len(leaked)} of the held-out prompts, such as {leaked[0]}")
     return stage
 

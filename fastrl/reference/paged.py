@@ -37,8 +37,7 @@ def append_kv(
     if q_norm is not None and k_norm is not None:
         new_q, new_k = rms_norm(new_q, q_norm, eps), rms_norm(new_k, k_norm, eps)
     angles = rotation[positions.clamp(min=0)]
-    live, width = slots >= 0, rotation.shape[1]
-    new_q, new_k = (torch.cat([rope(x[..., :width], angles), x[..., width:]], 2) for x in (new_q, new_k))
+    live, new_q, new_k = slots >= 0, rope(new_q, angles), rope(new_k, angles)
     q.copy_(torch.where(live[:, None, None], new_q, 0.0))
     page, offset = slots[live] // PAGE_SIZE, slots[live] % PAGE_SIZE
     keys[page, :, offset] = new_k[live].to(keys.dtype)

@@ -38,9 +38,13 @@ def is_right_quantity(answer: str, gold: str, question: str) -> bool:
         return True
     if _repeats(answer, gold, question):
         return False
-    # 3,5 is a list of two in the gold answers of every common data set.
-    number = None if re.fullmatch(r"\d+,\d\d?", gold) else only_number(plain(gold))
+    number = gold_number(gold)
     return _is_number(answer, number, gold, question) if number else _is_formula(answer, gold)
+
+
+def gold_number(gold: str) -> Number | None:
+    # 3,5 is a list of two in the gold answers of every common data set.
+    return None if re.fullmatch(r"\d+,\d\d?", gold) else only_number(plain(gold))
 
 
 def _is_number(answer: str, gold: Number, written: str, question: str) -> bool:

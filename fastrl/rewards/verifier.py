@@ -10,9 +10,9 @@ from typing import Any
 from fastrl.rewards import choices
 from fastrl.rewards.answers import as_messages, text_of
 from fastrl.rewards.extraction import Final, final_answer, opens_reasoning
-from fastrl.rewards.numerals import last_numeral, only_number
+from fastrl.rewards.numerals import last_numeral
 from fastrl.rewards.prose import count_words, expressions, formulas, plain, trim
-from fastrl.rewards.quantities import is_right_quantity
+from fastrl.rewards.quantities import gold_number, is_right_quantity
 from fastrl.types import Message, Prompt
 
 _GOLD_KEYS = {"target", "answer", "answers", "ground_truth", "value"}
@@ -89,7 +89,7 @@ def _is_right(reply: str, gold: str, question: str) -> bool:
     final = final_answer(reply, in_words=choices.is_words(plain(gold)))
     if (verdict := choices.compare(final, gold)) is not None:
         return verdict
-    answer = _number(final) if only_number(plain(gold)) and not re.fullmatch(r"\d+,\d\d?", gold) else None
+    answer = _number(final) if gold_number(gold) else None
     answer = answer if answer is not None else _formula(final)
     return bool(answer) and is_right_quantity(choices.without_letter(answer), gold, question)
 

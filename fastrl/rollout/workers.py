@@ -4,9 +4,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from fastrl.user_code.calling import Call, Caller, Outcome, TimedOut, attempt, finished
+from fastrl.user_code.calling import Call, Caller, Outcome, TimedOut, finished
 
-__all__ = ["Outcome", "Workers", "attempt", "within"]
+__all__ = ["CALLER", "Outcome", "Workers", "within"]
 
 Key = TypeVar("Key")
 

@@ -4,7 +4,7 @@ import functools
 import importlib
 import inspect
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -24,7 +24,7 @@ from fastrl.rollout.episode import MakeEnv
 from fastrl.rollout.workers import within
 from fastrl.run.inputs import Inputs
 from fastrl.train.prompts import short_enough
-from fastrl.types import Problem
+from fastrl.types import Problem, Prompt
 from fastrl.user_code.importing import import_object, is_import_path
 from fastrl.user_code.worker import function_in_worker, worker_of
 
@@ -72,11 +72,17 @@ def split(config: TrainConfig, problems: list[Problem]) -> tuple[list[Problem], 
     """Returns the problems to train on, and those to evaluate on."""
     if not config.eval_data:
         return hold_out(problems, config.eval_size, config.seed) if config.eval_size else (problems, [])
-    held_out, trained = file_problems(config, config.eval_data), {ascii(identity(p.prompt)) for p in problems}
-    if leaked := [problem.source for problem in held_out if ascii(identity(problem.prompt)) in trained]:
+    held_out = file_problems(config, config.eval_data)
+    if leaked := leaks(held_out, (problem.prompt for problem in problems)):
         message = f"{len(leaked)} of the prompts of eval_data are also trained on, such as {leaked[0]}"
         warnings.warn(f"fastrl: {message}", RuntimeWarning, stacklevel=2)
     return problems, held_out
+
+
+def leaks(held_out: Sequence[Problem], trained: Iterable[Prompt]) -> list[str]:
+    """Returns the sources of the held-out problems whose prompts are also trained on."""
+    seen = {ascii(identity(prompt)) for prompt in trained}
+    return [problem.source for problem in held_out if ascii(identity(problem.prompt)) in seen]
 
 
 def describe(config: TrainConfig, task: Task) -> str:

@@ -5,13 +5,11 @@ import os
 import random
 import resource
 import signal
-import sys
 from unittest.mock import patch
 
 import forked
 import tiny
 import torch
-import torch.distributed as dist
 
 from fastrl import Learner
 from fastrl.algorithms import ALGORITHMS
@@ -24,10 +22,7 @@ from fastrl.types import Trajectory, Turn
 
 
 def connect(rank, file):
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2")
-    if sys.platform == "linux":
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    dist.init_process_group("gloo", f"file://{file}", rank=rank, world_size=2)
+    forked.connect(rank, file)
     run.GRACE_SECONDS = 0
 
 

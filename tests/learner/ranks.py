@@ -1,13 +1,10 @@
 """What the tests have each of two forked processes do."""
 
-import os
 import runpy
-import sys
 from pathlib import Path
 
 import tiny
 import torch
-import torch.distributed as dist
 from learner import batches
 from learner.test_gradients import classifier
 from learner.test_long_prompts import large_groups
@@ -15,13 +12,6 @@ from learner.test_long_prompts import large_groups
 from fastrl import Learner, SamplingParams
 from fastrl.learner.losses import reward_loss, supervised_loss
 from fastrl.parallel import Ranks, sharding
-
-
-def connect(rank, file):
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2")
-    if sys.platform == "linux":
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    dist.init_process_group("gloo", f"file://{file}", rank=rank, world_size=2)
 
 
 def _state(learner):

@@ -29,7 +29,7 @@ def on_two(tmp_path_factory):
     with contextlib.ExitStack() as stack:
         processes = [stack.enter_context(forked.Process(folder)) for _ in range(2)]
         for rank, process in enumerate(processes):
-            process.send(ranks.connect, rank, folder / "rendezvous")
+            process.send(forked.connect, rank, folder / "rendezvous")
         for process in processes:
             process.result()
         yield lambda *call: [process.result() for process in [process.send(*call) for process in processes]]

@@ -1,7 +1,6 @@
 """Runs that release 0.2.0 left half finished go on to where it would have taken them. See write_runs.py."""
 
 import contextlib
-import os
 import shutil
 import sys
 import tomllib
@@ -9,7 +8,6 @@ from pathlib import Path
 
 import forked
 import pytest
-import torch
 from safetensors.torch import load_file
 
 RUNS = Path(__file__).with_name("runs")
@@ -61,10 +59,7 @@ def test_a_stopped_run_reaches_the_released_weights(stopped, tmp_path, kind):
 
 
 def on_rank(rank, line):
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2")
-    if sys.platform == "linux":
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.distributed.init_process_group("gloo", f"file://{Path.cwd()}/ranks", rank=rank, world_size=2)
+    forked.connect(rank, Path.cwd() / "ranks")
     return forked.fastrl(line)
 
 

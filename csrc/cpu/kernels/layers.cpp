@@ -54,11 +54,6 @@ struct Pair {
   Vec gate, up;
 };
 
-template <int kFirst>
-struct EverySecond {
-  static constexpr int from(int i) { return 2 * i + kFirst; }
-};
-
 // As fastrl/reference/layers.py defines it, on rows of `size` gates and as many partners.
 struct Gating {
   float slope, cubic, limit, shift;

@@ -67,7 +67,7 @@ void PagedAttention::append(const Attention& layer, Index row, float* qkv) const
   const Index page = position(row) / kPageSize, slot = position(row) % kPageSize;
   const auto turn = [&](float* x, In norm) {
     if (norm) rms_norm_row(x, norm.floats(), size, model_.eps, x);
-    if (rotated) rope_head(x, layer.rotation.floats() + position(row) * rotated, rotated, 1, x);
+    if (rotated) rope_head(x, layer.rotation.floats() + position(row) * rotated, rotated, x);
   };
   for (Index head = 0; head < layer.heads; ++head) turn(qkv + head * query_stride(layer), layer.q_norm);
   for (Index head = 0; head < layer.kv_heads; ++head) {
